@@ -1,0 +1,19 @@
+// The memory and arguments of every kernel. `src/device/gpu` fills the holes and the arguments.
+
+constexpr int WORKGROUP = 256;
+
+constexpr int FIRST_GROUP = 0;
+constexpr int ACCUMULATE = 1;
+
+// A kernel's only parameter. `memory0` holds the result.
+struct Operands {
+/*{BINDINGS}*/
+    int arguments[/*{ARGUMENTS}*/];
+
+    INLINE int argument(int n) const { return arguments[n]; }
+
+    // A launch with more blocks than a grid may have is made of several.
+    INLINE int workgroup() const { return argument(FIRST_GROUP) + blockIdx.x; }
+};
+
+#define KERNEL extern "C" __global__ void __launch_bounds__(WORKGROUP) run

@@ -1,0 +1,11 @@
+// One thread stores one element.
+
+KERNEL(const Launch launch) {
+    const int result = launch.workgroup() * WORKGROUP + threadIdx.x;
+    if (result < launch.argument(RESULTS)) {
+        const Element point = launch.element(result, 0);
+        if (point.live) {
+            launch.memory0[point.address] = point.value;
+        }
+    }
+}

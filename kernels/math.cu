@@ -1,0 +1,65 @@
+// The operations of fused expressions, each named after the type of its operands.
+// No header is included, because NVRTC may be installed without any.
+
+#define INLINE __device__ __forceinline__
+
+INLINE float as_f32(unsigned word) { return __uint_as_float(word); }
+INLINE int as_i32(unsigned word) { return static_cast<int>(word); }
+INLINE unsigned word_f32(float x) { return __float_as_uint(x); }
+INLINE unsigned word_i32(int x) { return static_cast<unsigned>(x); }
+
+// Integers wrap, which C++ defines only for unsigned ones.
+INLINE int add_i32(int a, int b) { return as_i32(word_i32(a) + word_i32(b)); }
+INLINE int sub_i32(int a, int b) { return as_i32(word_i32(a) - word_i32(b)); }
+INLINE int mul_i32(int a, int b) { return as_i32(word_i32(a) * word_i32(b)); }
+INLINE int neg_i32(int x) { return sub_i32(0, x); }
+INLINE int abs_i32(int x) { return x < 0 ? neg_i32(x) : x; }
+INLINE float tofloat_i32(int x) { return static_cast<float>(x); }
+INLINE float uniform_i32(int x) { return static_cast<float>(word_i32(x) >> 8) * (1.0f / 16777216.0f); }
+INLINE int max_i32(int a, int b) { return a > b ? a : b; }
+INLINE int min_i32(int a, int b) { return a < b ? a : b; }
+INLINE int eq_i32(int a, int b) { return a == b; }
+INLINE int ne_i32(int a, int b) { return a != b; }
+INLINE int lt_i32(int a, int b) { return a < b; }
+INLINE int le_i32(int a, int b) { return a <= b; }
+INLINE int select_i32(int condition, int a, int b) { return condition ? a : b; }
+
+INLINE int quotient(int a, int b) { return as_i32(word_i32(a) / word_i32(b)); }
+INLINE int advance(int address, int steps, int stride) { return add_i32(address, mul_i32(steps, stride)); }
+INLINE bool between(int x, int low, int high) { return low <= x && x <= high; }
+
+// The same hash as on the CPU, so that every device draws the same numbers.
+INLINE int mix_i32(int a, int b) {
+    unsigned x = word_i32(a ^ b);
+    x = (x ^ (x >> 16)) * 0x7feb352du;
+    x = (x ^ (x >> 15)) * 0x846ca68bu;
+    return as_i32(x ^ (x >> 16));
+}
+
+INLINE float neg_f32(float x) { return -x; }
+INLINE float abs_f32(float x) { return fabsf(x); }
+INLINE float exp_f32(float x) { return expf(x); }
+INLINE float log_f32(float x) { return logf(x); }
+INLINE float log1p_f32(float x) { return log1pf(x); }
+INLINE float sqrt_f32(float x) { return sqrtf(x); }
+INLINE float rsqrt_f32(float x) { return rsqrtf(x); }
+INLINE float tanh_f32(float x) { return tanhf(x); }
+INLINE float sigmoid_f32(float x) { return 1.0f / (1.0f + expf(-x)); }
+INLINE float sin_f32(float x) { return sinf(x); }
+INLINE float cos_f32(float x) { return cosf(x); }
+INLINE float erf_f32(float x) { return erff(x); }
+INLINE float floor_f32(float x) { return floorf(x); }
+INLINE int isnan_f32(float x) { return x != x; }
+INLINE int toint_f32(float x) { return x != x ? 0 : __float2int_rz(x); }
+INLINE float add_f32(float a, float b) { return a + b; }
+INLINE float sub_f32(float a, float b) { return a - b; }
+INLINE float mul_f32(float a, float b) { return a * b; }
+INLINE float div_f32(float a, float b) { return a / b; }
+INLINE float pow_f32(float a, float b) { return powf(a, b); }
+INLINE float max_f32(float a, float b) { return a > b || a != a ? a : b; }
+INLINE float min_f32(float a, float b) { return a < b || a != a ? a : b; }
+INLINE int eq_f32(float a, float b) { return a == b; }
+INLINE int ne_f32(float a, float b) { return a != b; }
+INLINE int lt_f32(float a, float b) { return a < b; }
+INLINE int le_f32(float a, float b) { return a <= b; }
+INLINE float select_f32(int condition, float a, float b) { return condition ? a : b; }

@@ -1,0 +1,21 @@
+// The memory and arguments of every kernel. `src/device/gpu` fills the holes and the arguments.
+
+const WORKGROUP = 256;
+
+const FIRST_GROUP = 0;
+const ACCUMULATE = 1;
+
+// Everything is bound `read_write`: one buffer cannot be bound both ways in a dispatch, even in
+// disjoint ranges. `memory0` holds the result.
+/*{BINDINGS}*/
+
+@group(0) @binding(100) var<uniform> arguments: array<vec4<i32>, /*{ARGUMENTS}*/ / 4>;
+
+fn argument(n: i32) -> i32 {
+    return arguments[n >> 2u][n & 3];
+}
+
+// A launch with more workgroups than a grid may have is made of several dispatches.
+fn workgroup_of(id: vec3<u32>) -> i32 {
+    return argument(FIRST_GROUP) + i32(id.x);
+}

@@ -1,0 +1,93 @@
+//! The `tightrope` command. It uses only the library's public API.
+
+mod corpus;
+mod finetune;
+mod hub;
+mod options;
+mod output;
+
+use std::process::ExitCode;
+
+use clap::{Parser, Subcommand};
+use output::Output;
+use tightrope::{Bytes, Device, DeviceKind, Error, ErrorKind, Result};
+
+/// The exit status of a step that does not fit its budget. Bad usage is 2, and any other failure 1.
+const REFUSED: u8 = 3;
+
+/// Train in the memory you have.
+#[derive(Parser)]
+#[command(version)]
+struct Arguments {
+    #[command(subcommand)]
+    command: Command,
+
+    /// Print only JSON lines on standard output
+    #[arg(long, global = true)]
+    json: bool,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// List the devices, and say why any is absent
+    Devices,
+    /// Fine-tune a language model on a text file, inside a byte budget
+    Finetune(finetune::Finetune),
+}
+
+fn main() -> ExitCode {
+    let Arguments { command, json } = Arguments::parse();
+    let output = Output { json };
+    let outcome = match command {
+        Command::Devices => devices(output),
+        Command::Finetune(finetune) => finetune.run(output),
+    };
+    let Err(error) = outcome else { return ExitCode::SUCCESS };
+    output.note(format_args!("error: {error}"));
+    let Some(fits_in_bytes) = error.fits_in_bytes() else { return ExitCode::FAILURE };
+    _ = output
+        .record(serde_json::json!({ "error": error.to_string(), "fits_in_bytes": fits_in_bytes }));
+    ExitCode::from(REFUSED)
+}
+
+fn devices(output: Output) -> Result<()> {
+    let default = Device::builder().open()?.kind();
+    for &kind in DeviceKind::ALL {
+        match Device::builder().kind(kind).open() {
+            Ok(device) => {
+                let free_bytes = device.memory().budget_bytes;
+                let remark = match (kind == default, device.is_software()) {
+                    (true, _) => " (default)",
+                    (false, true) => " (emulated on the CPU)",
+                    (false, false) => "",
+                };
+                output.text(format_args!(
+                    "{kind:<5} {}, {} usable{remark}",
+                    device.name(),
+                    Bytes::new(free_bytes)
+                ))?;
+                output.record(serde_json::json!({
+                    "device": kind.to_string(),
+                    "name": device.name(),
+                    "free_bytes": free_bytes,
+                    "default": kind == default,
+                }))?;
+            }
+            Err(error) => {
+                output.text(format_args!("{kind:<5} absent: {error}"))?;
+                output.record(
+                    serde_json::json!({ "device": kind.to_string(), "absent": error.to_string() }),
+                )?;
+            }
+        }
+    }
+    Ok(())
+}
+
+fn invalid(message: String) -> Error {
+    Error::new(ErrorKind::InvalidInput, message)
+}
+
+fn unreadable(path: &std::path::Path, error: impl std::fmt::Display) -> Error {
+    Error::new(ErrorKind::Io, format!("cannot read {}: {error}", path.display()))
+}

@@ -1,0 +1,145 @@
+//! One instruction over a block of elements, with the widest SIMD that this processor has.
+
+use std::sync::LazyLock;
+
+use pulp::Arch;
+
+use super::math;
+use crate::graph::{BinaryOp, DType, Element, UnaryOp};
+
+static ARCH: LazyLock<Arch> = LazyLock::new(Arch::new);
+
+/// Compiles `$body` once for each instruction set, and runs the best.
+macro_rules! vectorised {
+    ($body:expr) => {
+        ARCH.dispatch(
+            #[inline(always)]
+            || $body,
+        )
+    };
+}
+
+macro_rules! map {
+    ($out:ident, $a:ident, |$x:ident: $type:ty| $value:expr) => {
+        each(
+            $out,
+            $a,
+            $a,
+            #[inline(always)]
+            |$x: $type, _: $type| $value,
+        )
+    };
+    ($out:ident, $a:ident, $b:ident, |$x:ident, $y:ident: $type:ty| $value:expr) => {
+        each(
+            $out,
+            $a,
+            $b,
+            #[inline(always)]
+            |$x: $type, $y: $type| $value,
+        )
+    };
+}
+
+#[inline(always)]
+fn each<T: Element, R: Element>(out: &mut [u32], a: &[u32], b: &[u32], f: impl Fn(T, T) -> R) {
+    vectorised!(for ((out, &a), &b) in out.iter_mut().zip(a).zip(b) {
+        *out = f(T::from_word(a), T::from_word(b)).to_word();
+    });
+}
+
+/// `dtype` is the operand's.
+pub(super) fn unary(op: UnaryOp, dtype: DType, out: &mut [u32], a: &[u32]) {
+    match op {
+        UnaryOp::Neg if dtype == DType::I32 => map!(out, a, |x: i32| x.wrapping_neg()),
+        UnaryOp::Abs if dtype == DType::I32 => map!(out, a, |x: i32| x.wrapping_abs()),
+        UnaryOp::Neg => map!(out, a, |x: f32| -x),
+        UnaryOp::Abs => map!(out, a, |x: f32| x.abs()),
+        UnaryOp::Exp => map!(out, a, |x: f32| math::exp(x)),
+        UnaryOp::Log => map!(out, a, |x: f32| math::log(x)),
+        UnaryOp::Log1p => map!(out, a, |x: f32| math::log1p(x)),
+        UnaryOp::Sqrt => map!(out, a, |x: f32| x.sqrt()),
+        UnaryOp::Rsqrt => map!(out, a, |x: f32| 1.0 / x.sqrt()),
+        UnaryOp::Tanh => map!(out, a, |x: f32| math::tanh(x)),
+        UnaryOp::Sigmoid => map!(out, a, |x: f32| math::sigmoid(x)),
+        UnaryOp::Sin => map!(out, a, |x: f32| x.sin()),
+        UnaryOp::Cos => map!(out, a, |x: f32| x.cos()),
+        UnaryOp::Erf => map!(out, a, |x: f32| math::erf(x)),
+        UnaryOp::Floor => map!(out, a, |x: f32| x.floor()),
+        UnaryOp::IsNan => map!(out, a, |x: f32| x.is_nan()),
+        UnaryOp::ToFloat => map!(out, a, |x: i32| x as f32),
+        UnaryOp::ToInt => map!(out, a, |x: f32| x as i32),
+        UnaryOp::Uniform => map!(out, a, |x: i32| ((x >> 8) & 0xff_ffff) as f32 / (1 << 24) as f32),
+    }
+}
+
+#[inline(always)]
+fn greater(x: f32, y: f32) -> f32 {
+    if (x > y) | x.is_nan() { x } else { y }
+}
+
+#[inline(always)]
+fn lesser(x: f32, y: f32) -> f32 {
+    if (x < y) | x.is_nan() { x } else { y }
+}
+
+/// `dtype` is the operands'.
+pub(super) fn binary(op: BinaryOp, dtype: DType, out: &mut [u32], a: &[u32], b: &[u32]) {
+    match (op, dtype == DType::F32) {
+        (BinaryOp::Add, true) => map!(out, a, b, |x, y: f32| x + y),
+        (BinaryOp::Sub, true) => map!(out, a, b, |x, y: f32| x - y),
+        (BinaryOp::Mul, true) => map!(out, a, b, |x, y: f32| x * y),
+        (BinaryOp::Max, true) => map!(out, a, b, |x, y: f32| greater(x, y)),
+        (BinaryOp::Min, true) => map!(out, a, b, |x, y: f32| lesser(x, y)),
+        (BinaryOp::Eq, true) => map!(out, a, b, |x, y: f32| x == y),
+        (BinaryOp::Ne, true) => map!(out, a, b, |x, y: f32| x != y),
+        (BinaryOp::Lt, true) => map!(out, a, b, |x, y: f32| x < y),
+        (BinaryOp::Le, true) => map!(out, a, b, |x, y: f32| x <= y),
+        (BinaryOp::Div, _) => map!(out, a, b, |x, y: f32| x / y),
+        (BinaryOp::Pow, _) => map!(out, a, b, |x, y: f32| x.powf(y)),
+        (BinaryOp::Add, false) => map!(out, a, b, |x, y: i32| x.wrapping_add(y)),
+        (BinaryOp::Sub, false) => map!(out, a, b, |x, y: i32| x.wrapping_sub(y)),
+        (BinaryOp::Mul, false) => map!(out, a, b, |x, y: i32| x.wrapping_mul(y)),
+        (BinaryOp::Max, false) => map!(out, a, b, |x, y: i32| x.max(y)),
+        (BinaryOp::Min, false) => map!(out, a, b, |x, y: i32| x.min(y)),
+        (BinaryOp::Eq, false) => map!(out, a, b, |x, y: i32| x == y),
+        (BinaryOp::Ne, false) => map!(out, a, b, |x, y: i32| x != y),
+        (BinaryOp::Lt, false) => map!(out, a, b, |x, y: i32| x < y),
+        (BinaryOp::Le, false) => map!(out, a, b, |x, y: i32| x <= y),
+        (BinaryOp::Mix, _) => map!(out, a, b, |x, y: i32| math::mix(x as u32, y as u32) as i32),
+    }
+}
+
+pub(super) fn select(out: &mut [u32], condition: &[u32], a: &[u32], b: &[u32]) {
+    vectorised!(for (((out, &condition), &a), &b) in out.iter_mut().zip(condition).zip(a).zip(b) {
+        *out = if condition != 0 { a } else { b };
+    });
+}
+
+pub(super) fn fill(out: &mut [u32], word: u32) {
+    vectorised!(out.fill(word));
+}
+
+/// `first`, `first + step`, and so on.
+pub(super) fn count(out: &mut [u32], first: i32, step: i32) {
+    vectorised!(for (out, lane) in out.iter_mut().zip(0i32..) {
+        *out = first.wrapping_add(step.wrapping_mul(lane)).cast_unsigned();
+    });
+}
+
+/// Combines `terms` into `totals` with the operation of a reduction.
+pub(super) fn accumulate(op: BinaryOp, dtype: DType, totals: &mut [u32], terms: &[u32]) {
+    #[inline(always)]
+    fn into<T: Element>(totals: &mut [u32], terms: &[u32], f: impl Fn(T, T) -> T) {
+        vectorised!(for (total, &term) in totals.iter_mut().zip(terms) {
+            *total = f(T::from_word(*total), T::from_word(term)).to_word();
+        });
+    }
+    match (op, dtype == DType::F32) {
+        (BinaryOp::Max, true) => into(totals, terms, greater),
+        (BinaryOp::Min, true) => into(totals, terms, lesser),
+        (_, true) => into(totals, terms, |x: f32, y| x + y),
+        (BinaryOp::Max, false) => into(totals, terms, i32::max),
+        (BinaryOp::Min, false) => into(totals, terms, i32::min),
+        (_, false) => into(totals, terms, i32::wrapping_add),
+    }
+}

@@ -1,0 +1,100 @@
+//! Host memory that several threads write disjoint parts of.
+
+use std::alloc::{Layout, alloc_zeroed, dealloc};
+use std::marker::PhantomData;
+use std::ptr::NonNull;
+
+use crate::{Bytes, Error, ErrorKind, Result};
+
+const CACHE_LINE: usize = 64;
+
+pub(super) struct Allocation {
+    start: NonNull<u32>,
+    layout: Layout,
+}
+
+// SAFETY: it owns plain words, and every access to them goes through an `unsafe` method of `Words`.
+unsafe impl Send for Allocation {}
+// SAFETY: as above.
+unsafe impl Sync for Allocation {}
+
+impl Allocation {
+    pub fn new(bytes: u64) -> Result<Self> {
+        let failed = || {
+            let message =
+                format!("the system could not provide {}; lower the budget", Bytes::new(bytes));
+            Error::new(ErrorKind::Device, message)
+        };
+        let size = usize::try_from(bytes.max(1)).map_err(|_| failed())?;
+        let layout = Layout::from_size_align(size, CACHE_LINE).map_err(|_| failed())?;
+        // SAFETY: the layout's size is not zero.
+        let start = NonNull::new(unsafe { alloc_zeroed(layout) }).ok_or_else(failed)?;
+        Ok(Self { start: start.cast(), layout })
+    }
+
+    pub fn words(&self) -> Words<'_> {
+        let len = self.layout.size() / size_of::<u32>();
+        Words { start: self.start.as_ptr(), len, owner: PhantomData }
+    }
+}
+
+impl Drop for Allocation {
+    fn drop(&mut self) {
+        // SAFETY: `new` allocated this pointer with this layout.
+        unsafe { dealloc(self.start.as_ptr().cast(), self.layout) }
+    }
+}
+
+/// A range of an allocation. Bounds are checked here, and the caller rules out races.
+#[derive(Clone, Copy)]
+pub(super) struct Words<'a> {
+    start: *mut u32,
+    len: usize,
+    owner: PhantomData<&'a Allocation>,
+}
+
+// SAFETY: the pointer is used only by `unsafe` methods, whose callers rule out races.
+unsafe impl Send for Words<'_> {}
+// SAFETY: as above.
+unsafe impl Sync for Words<'_> {}
+
+impl<'a> Words<'a> {
+    pub fn part(self, start: usize, len: usize) -> Self {
+        assert!(start <= self.len && len <= self.len - start, "a kernel left its binding");
+        Self { start: self.start.wrapping_add(start), len, owner: PhantomData }
+    }
+
+    pub fn as_ptr(self) -> *mut u32 {
+        self.start
+    }
+
+    /// # Safety
+    /// Nothing may write these words while the slice is in use.
+    pub unsafe fn slice(self, start: usize, len: usize) -> &'a [u32] {
+        // SAFETY: `part` checks the bounds, and the caller rules out writers.
+        unsafe { std::slice::from_raw_parts(self.part(start, len).start, len) }
+    }
+
+    /// # Safety
+    /// Nothing else may touch these words while the slice is in use.
+    pub unsafe fn slice_mut(self, start: usize, len: usize) -> &'a mut [u32] {
+        // SAFETY: `part` checks the bounds, and the caller rules out other users.
+        unsafe { std::slice::from_raw_parts_mut(self.part(start, len).start, len) }
+    }
+
+    /// # Safety
+    /// Nothing may write this word meanwhile.
+    #[inline]
+    pub unsafe fn get(self, address: i32) -> u32 {
+        // SAFETY: passed on to the caller.
+        unsafe { self.slice(address as usize, 1)[0] }
+    }
+
+    /// # Safety
+    /// Nothing else may touch this word meanwhile.
+    #[inline]
+    pub unsafe fn set(self, address: i32, word: u32) {
+        // SAFETY: passed on to the caller.
+        unsafe { self.slice_mut(address as usize, 1)[0] = word }
+    }
+}

@@ -1,0 +1,117 @@
+//! The CPU: fused expressions in SIMD blocks, products through `gemm`, and rayon for threads.
+
+mod block;
+mod expression;
+mod loops;
+mod math;
+mod matmul;
+mod memory;
+
+use std::sync::Arc;
+
+use memory::{Allocation, Words};
+
+use super::{Backend, Batch, Buffer, Compiled, Description, DeviceKind, Ledger, Pending, ready};
+use crate::graph::kernel::{Kernel, KernelKind};
+use crate::graph::{Costs, Limits, WORD};
+
+pub(super) struct Cpu {
+    description: Description,
+    ledger: Arc<Ledger>,
+}
+
+impl Cpu {
+    pub fn open(cap: Limits, ledger: Arc<Ledger>) -> Self {
+        let threads = rayon::current_num_threads();
+        let description = Description {
+            kind: DeviceKind::Cpu,
+            name: format!("{} with {threads} threads", std::env::consts::ARCH),
+            is_software: false,
+            limits: Limits::default().min(cap),
+            costs: Costs::CPU,
+            free_bytes: free_host_bytes(),
+            staging_bytes: 0,
+        };
+        Self { description, ledger }
+    }
+}
+
+/// Nine tenths of the memory that this process could take, which leaves some for everything else.
+pub(super) fn free_host_bytes() -> u64 {
+    let mut system = sysinfo::System::new();
+    system.refresh_memory();
+    // A container's file cache is given up on demand, so only its resident memory counts as used.
+    let contained =
+        system.cgroup_limits().map(|group| group.total_memory.saturating_sub(group.rss));
+    let free = system.available_memory().min(contained.unwrap_or(u64::MAX));
+    if sysinfo::IS_SUPPORTED_SYSTEM { free / 10 * 9 } else { 1 << 30 }
+}
+
+impl Backend for Cpu {
+    fn description(&self) -> &Description {
+        &self.description
+    }
+
+    fn allocate(&mut self, bytes: u64) -> Pending<'_, Buffer> {
+        let charge = self.ledger.charge(bytes);
+        ready(charge.and_then(|charge| Ok(Buffer::new(Allocation::new(bytes)?, charge))))
+    }
+
+    fn write<'a>(&'a mut self, to: &'a Buffer, start: usize, words: &'a [u32]) -> Pending<'a, ()> {
+        let memory = to.memory::<Allocation>().words();
+        // SAFETY: `&mut self` means that no kernel or other transfer is running.
+        unsafe { memory.slice_mut(start, words.len()) }.copy_from_slice(words);
+        ready(Ok(()))
+    }
+
+    fn read<'a>(
+        &'a mut self,
+        from: &'a Buffer,
+        start: usize,
+        words: &'a mut [u32],
+    ) -> Pending<'a, ()> {
+        let memory = from.memory::<Allocation>().words();
+        // SAFETY: `&mut self` means that no kernel or other transfer is running.
+        words.copy_from_slice(unsafe { memory.slice(start, words.len()) });
+        ready(Ok(()))
+    }
+
+    fn compile<'a>(&'a mut self, kernel: &'a Kernel) -> Pending<'a, Compiled> {
+        ready(Ok(Compiled::new(kernel.clone())))
+    }
+
+    fn submit<'a>(&'a mut self, batch: Batch<'a>) -> Pending<'a, ()> {
+        let run_all = || {
+            for launch in batch.launches {
+                let kernel: &Kernel = batch.kernels[launch.kernel].code();
+                let bindings: Vec<Words> = (launch.bindings.iter())
+                    .map(|region| {
+                        let whole = batch.buffers[region.buffer].memory::<Allocation>().words();
+                        whole.part((region.offset / WORD) as usize, (region.bytes / WORD) as usize)
+                    })
+                    .collect();
+                // SAFETY: the verifier has shown that accesses stay inside their bindings, and that
+                // an input shares the result's memory only point for point. `&mut self` keeps all
+                // other work off these buffers.
+                unsafe {
+                    match kernel.kind {
+                        KernelKind::Matmul => matmul::run(kernel, launch, &bindings),
+                        _ => loops::run(kernel, launch, &bindings, batch.arguments),
+                    }
+                }
+            }
+        };
+        // Entering the pool once, not for each launch, saves waking a thread every time.
+        let work: u64 = batch.launches.iter().map(|launch| launch.work).max().unwrap_or(0);
+        if work > loops::WORK_PER_TASK {
+            rayon::scope(|_| run_all())
+        } else {
+            run_all()
+        }
+        ready(Ok(()))
+    }
+
+    fn wait(&mut self) -> Pending<'_, ()> {
+        ready(Ok(()))
+    }
+}

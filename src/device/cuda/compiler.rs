@@ -1,0 +1,97 @@
+//! Compiles kernels with NVRTC.
+
+use std::ffi::{CString, c_int};
+
+use cudarc::nvrtc::result::{self, NvrtcError};
+use cudarc::nvrtc::sys;
+
+use crate::device::gpu::{Dialect, source};
+use crate::graph::kernel::Kernel;
+use crate::{Error, ErrorKind, Result};
+
+const CUDA_C: Dialect = Dialect {
+    declare: "const auto",
+    binding: "    unsigned* memory#;",
+    prelude: [include_str!("../../../kernels/math.cu"), include_str!("../../../kernels/common.cu")],
+    element: include_str!("../../../kernels/element.cu"),
+    map: include_str!("../../../kernels/map.cu"),
+    reduce: include_str!("../../../kernels/reduce.cu"),
+    scatter: include_str!("../../../kernels/scatter.cu"),
+    matmul: include_str!("../../../kernels/matmul.cu"),
+};
+
+pub(super) struct Compiler {
+    architecture: c_int,
+    /// Whether NVRTC knows this very GPU. Machine code then loads on any driver of the same major
+    /// version, where PTX would need one at least as new as NVRTC.
+    makes_machine_code: bool,
+}
+
+fn failure(error: NvrtcError) -> Error {
+    Error::new(ErrorKind::Device, format!("NVRTC failed: {:?}", error.0))
+}
+
+impl Compiler {
+    pub fn new(gpu: c_int) -> Result<Self> {
+        let unavailable = |message: String| Error::new(ErrorKind::Unavailable, message);
+        // SAFETY: this only tries to load NVRTC, whose initialisers are trusted.
+        if !unsafe { sys::is_culib_present() } {
+            return Err(unavailable(
+                "NVRTC was not found; install the CUDA toolkit 12 or 13, or the `nvidia-cuda-nvrtc` \
+                 package, and put libnvrtc on the library path"
+                    .into(),
+            ));
+        }
+        let mut count = 0;
+        // SAFETY: the first call writes one integer, and the second as many as the first said.
+        let known = unsafe {
+            sys::nvrtcGetNumSupportedArchs(&mut count).result().map_err(failure)?;
+            let mut known = vec![0; count as usize];
+            sys::nvrtcGetSupportedArchs(known.as_mut_ptr()).result().map_err(failure)?;
+            known
+        };
+        let architecture =
+            known.into_iter().filter(|&known| known <= gpu).max().ok_or_else(|| {
+                unavailable(format!(
+                    "this NVRTC is too new for an sm_{gpu} GPU; install an older one"
+                ))
+            })?;
+        Ok(Self { architecture, makes_machine_code: architecture == gpu })
+    }
+
+    /// An image that the driver can load.
+    pub fn compile(&self, kernel: &Kernel) -> Result<Vec<u8>> {
+        let source = CString::new(source(kernel, &CUDA_C)).expect("kernel files hold no zero byte");
+        let program =
+            Program(result::create_program(&source, Some(c"kernel.cu")).map_err(failure)?);
+        let target = if self.makes_machine_code { "sm" } else { "compute" };
+        let options =
+            [format!("--gpu-architecture={target}_{}", self.architecture), "--std=c++17".into()];
+        // SAFETY: the program is alive, and each getter is given as many bytes as it asked for.
+        unsafe {
+            if let Err(error) = result::compile_program(program.0, &options) {
+                let log = result::get_program_log(program.0).map_err(failure)?;
+                let log = String::from_utf8_lossy(bytemuck::cast_slice(&log));
+                let message = format!("{}\n{}", failure(error), log.trim_end_matches('\0'));
+                return Err(Error::new(ErrorKind::Device, message));
+            }
+            if !self.makes_machine_code {
+                return Ok(bytemuck::cast_vec(result::get_ptx(program.0).map_err(failure)?));
+            }
+            let mut size = 0;
+            sys::nvrtcGetCUBINSize(program.0, &mut size).result().map_err(failure)?;
+            let mut image = vec![0u8; size];
+            sys::nvrtcGetCUBIN(program.0, image.as_mut_ptr().cast()).result().map_err(failure)?;
+            Ok(image)
+        }
+    }
+}
+
+struct Program(sys::nvrtcProgram);
+
+impl Drop for Program {
+    fn drop(&mut self) {
+        // SAFETY: the program is destroyed once.
+        _ = unsafe { result::destroy_program(self.0) };
+    }
+}

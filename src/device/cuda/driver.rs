@@ -1,0 +1,180 @@
+//! Safe owners for the driver's objects.
+//!
+//! All work goes to the default stream, so it runs in order. The calls used here are in every
+//! driver since CUDA 11, which matters because cudarc panics on a missing symbol.
+
+use std::ffi::c_void;
+use std::sync::Arc;
+
+use cudarc::driver::sys::{self, CUdevice_attribute};
+use cudarc::driver::{DriverError, result};
+
+use crate::graph::kernel::WORKGROUP;
+use crate::{Error, ErrorKind, Result};
+
+fn failure(action: &'static str) -> impl Fn(DriverError) -> Error {
+    move |error| Error::new(ErrorKind::Device, format!("CUDA could not {action}: {:?}", error.0))
+}
+
+/// The first GPU's primary context.
+pub(super) struct Context {
+    device: sys::CUdevice,
+    handle: sys::CUcontext,
+}
+
+// SAFETY: the driver API is thread-safe, and each call first makes the context current.
+unsafe impl Send for Context {}
+// SAFETY: as above.
+unsafe impl Sync for Context {}
+
+impl Context {
+    pub fn open() -> Result<Arc<Self>> {
+        // SAFETY: this only tries to load the driver library, whose initialisers are trusted.
+        if !unsafe { sys::is_culib_present() } {
+            let message = "no NVIDIA driver: libcuda was not found";
+            return Err(Error::new(ErrorKind::Unavailable, message));
+        }
+        let device = result::init().and_then(|()| result::device::get(0)).map_err(|error| {
+            let message = format!("the NVIDIA driver has no usable GPU: {:?}", error.0);
+            Error::new(ErrorKind::Unavailable, message)
+        })?;
+        // SAFETY: the driver gave us `device`.
+        let handle = unsafe { result::primary_ctx::retain(device) }.map_err(failure("start"))?;
+        Ok(Arc::new(Self { device, handle }))
+    }
+
+    /// Makes a driver call on this context, from whichever thread this is.
+    fn call<T>(
+        &self,
+        action: &'static str,
+        call: impl FnOnce() -> Result<T, DriverError>,
+    ) -> Result<T> {
+        // SAFETY: the context is retained until `self` is dropped.
+        unsafe { result::ctx::set_current(self.handle) }
+            .and_then(|()| call())
+            .map_err(failure(action))
+    }
+
+    pub fn name(&self) -> Result<String> {
+        self.call("name the GPU", || result::device::get_name(self.device))
+    }
+
+    /// The compute capability, such as 90.
+    pub fn architecture(&self) -> Result<i32> {
+        let attribute = |attribute| {
+            // SAFETY: the driver gave us `device`.
+            self.call("describe the GPU", || unsafe {
+                result::device::get_attribute(self.device, attribute)
+            })
+        };
+        Ok(10 * attribute(CUdevice_attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?
+            + attribute(CUdevice_attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?)
+    }
+
+    pub fn free_bytes(&self) -> Result<u64> {
+        self.call("count free memory", result::mem_get_info).map(|(free, _)| free as u64)
+    }
+
+    pub fn synchronize(&self) -> Result<()> {
+        self.call("finish its kernels", result::ctx::synchronize)
+    }
+
+    pub fn allocate(self: &Arc<Self>, bytes: u64) -> Result<Memory> {
+        // SAFETY: the memory holds plain words, for which any bits are valid.
+        let start = self.call("allocate", || unsafe { result::malloc_sync(bytes as usize) })?;
+        Ok(Memory { context: self.clone(), start, bytes })
+    }
+
+    /// Loads a cubin, or PTX that ends in a zero byte, and finds its kernel.
+    pub fn load(self: &Arc<Self>, image: &[u8]) -> Result<Function> {
+        // SAFETY: NVRTC made the image, so it says where it ends.
+        let module = self.call("load a kernel", || unsafe {
+            result::module::load_data(image.as_ptr().cast())
+        })?;
+        let mut function = Function { context: self.clone(), module, handle: std::ptr::null_mut() };
+        // SAFETY: the module was just loaded.
+        function.handle = self.call("find a kernel", || unsafe {
+            result::module::get_function(module, c"run".into())
+        })?;
+        Ok(function)
+    }
+}
+
+impl Drop for Context {
+    fn drop(&mut self) {
+        // SAFETY: this balances `open`, and all that the context owns holds an `Arc` of it.
+        _ = unsafe { result::primary_ctx::release(self.device) };
+    }
+}
+
+pub(super) struct Memory {
+    context: Arc<Context>,
+    start: sys::CUdeviceptr,
+    bytes: u64,
+}
+
+impl Memory {
+    pub fn at(&self, offset: u64) -> sys::CUdeviceptr {
+        self.start + offset
+    }
+
+    pub fn write(&self, offset: u64, words: &[u32]) -> Result<()> {
+        assert!(offset + size_of_val(words) as u64 <= self.bytes);
+        // SAFETY: the range is inside the allocation, and the call is done with `words` on return.
+        self.context.call("upload", || unsafe { result::memcpy_htod_sync(self.at(offset), words) })
+    }
+
+    pub fn read(&self, offset: u64, words: &mut [u32]) -> Result<()> {
+        assert!(offset + size_of_val(words) as u64 <= self.bytes);
+        // SAFETY: the range is inside the allocation, and the call is done with `words` on return.
+        self.context
+            .call("download", || unsafe { result::memcpy_dtoh_sync(words, self.at(offset)) })
+    }
+}
+
+impl Drop for Memory {
+    fn drop(&mut self) {
+        // SAFETY: the pointer is freed once, and `cuMemFree` waits for the kernels that use it.
+        _ = self.context.call("free", || unsafe { result::free_sync(self.start) });
+    }
+}
+
+pub(super) struct Function {
+    context: Arc<Context>,
+    module: sys::CUmodule,
+    handle: sys::CUfunction,
+}
+
+// SAFETY: the handles are immutable, and the driver API is thread-safe.
+unsafe impl Send for Function {}
+// SAFETY: as above.
+unsafe impl Sync for Function {}
+
+impl Function {
+    /// # Safety
+    /// `operands` must be the bytes of the kernel's one parameter, and describe valid accesses.
+    pub unsafe fn launch(&self, blocks: u32, operands: &[u8]) -> Result<()> {
+        let mut parameters = [operands.as_ptr().cast::<c_void>().cast_mut()];
+        let (grid, block) = ((blocks, 1, 1), (WORKGROUP as u32, 1, 1));
+        // SAFETY: passed on to the caller. The driver copies the parameter before it returns.
+        self.context.call("launch a kernel", || unsafe {
+            result::launch_kernel(
+                self.handle,
+                grid,
+                block,
+                0,
+                result::stream::null(),
+                &mut parameters,
+            )
+        })
+    }
+}
+
+impl Drop for Function {
+    fn drop(&mut self) {
+        // A cancelled step can leave this kernel running.
+        _ = self.context.synchronize();
+        // SAFETY: the module is unloaded once, and none of its kernels is running.
+        _ = self.context.call("unload a kernel", || unsafe { result::module::unload(self.module) });
+    }
+}

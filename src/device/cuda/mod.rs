@@ -1,0 +1,106 @@
+//! NVIDIA GPUs, through the driver and NVRTC, both loaded at run time. The kernels are in
+//! `kernels/`.
+
+mod compiler;
+mod driver;
+
+use std::sync::Arc;
+
+use compiler::Compiler;
+use driver::{Context, Function, Memory};
+
+use super::gpu::dispatches;
+use super::{Backend, Batch, Buffer, Compiled, Description, DeviceKind, Ledger, Pending, ready};
+use crate::Result;
+use crate::graph::kernel::Kernel;
+use crate::graph::{Costs, Limits, WORD};
+
+/// Left free by the default budget, for the driver's own needs: code, stacks and page rounding.
+const DRIVER_RESERVE_BYTES: u64 = 256 << 20;
+
+pub(super) struct Cuda {
+    description: Description,
+    context: Arc<Context>,
+    compiler: Compiler,
+    ledger: Arc<Ledger>,
+}
+
+struct Code {
+    kernel: Kernel,
+    function: Function,
+}
+
+impl Cuda {
+    pub fn open(cap: Limits, ledger: Arc<Ledger>) -> Result<Self> {
+        let context = Context::open()?;
+        let compiler = Compiler::new(context.architecture()?)?;
+        // A card that drives a display has a watchdog, so no kernel may run for seconds.
+        let limits = Limits { work: 1 << 38, iterations: 1 << 20, ..Limits::default() };
+        let description = Description {
+            kind: DeviceKind::Cuda,
+            name: context.name()?,
+            is_software: false,
+            limits: limits.min(cap),
+            costs: Costs::GPU,
+            free_bytes: context.free_bytes()?.saturating_sub(DRIVER_RESERVE_BYTES),
+            staging_bytes: 0,
+        };
+        Ok(Self { description, context, compiler, ledger })
+    }
+
+    fn launch_all(&self, batch: Batch) -> Result<()> {
+        for launch in batch.launches {
+            let Code { kernel, function } = batch.kernels[launch.kernel].code();
+            let pointers: Vec<u64> = (launch.bindings.iter())
+                .map(|region| batch.buffers[region.buffer].memory::<Memory>().at(region.offset))
+                .collect();
+            for dispatch in dispatches(kernel, launch, batch.arguments, &self.description.limits) {
+                // The layout of `Operands` in `common.cu`.
+                let operands: Vec<u8> =
+                    [bytemuck::cast_slice(&pointers), bytemuck::cast_slice(&dispatch.arguments)]
+                        .concat();
+                // SAFETY: the operands are those that this kernel's source was written for, and the
+                // verifier has shown that its accesses stay inside the bindings.
+                unsafe { function.launch(dispatch.groups, &operands) }?;
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Backend for Cuda {
+    fn description(&self) -> &Description {
+        &self.description
+    }
+
+    fn allocate(&mut self, bytes: u64) -> Pending<'_, Buffer> {
+        let charge = self.ledger.charge(bytes);
+        ready(charge.and_then(|charge| Ok(Buffer::new(self.context.allocate(bytes)?, charge))))
+    }
+
+    fn write<'a>(&'a mut self, to: &'a Buffer, start: usize, words: &'a [u32]) -> Pending<'a, ()> {
+        ready(to.memory::<Memory>().write(start as u64 * WORD, words))
+    }
+
+    fn read<'a>(
+        &'a mut self,
+        from: &'a Buffer,
+        start: usize,
+        words: &'a mut [u32],
+    ) -> Pending<'a, ()> {
+        ready(from.memory::<Memory>().read(start as u64 * WORD, words))
+    }
+
+    fn compile<'a>(&'a mut self, kernel: &'a Kernel) -> Pending<'a, Compiled> {
+        let function = self.compiler.compile(kernel).and_then(|image| self.context.load(&image));
+        ready(function.map(|function| Compiled::new(Code { kernel: kernel.clone(), function })))
+    }
+
+    fn submit<'a>(&'a mut self, batch: Batch<'a>) -> Pending<'a, ()> {
+        ready(self.launch_all(batch))
+    }
+
+    fn wait(&mut self) -> Pending<'_, ()> {
+        ready(self.context.synchronize())
+    }
+}

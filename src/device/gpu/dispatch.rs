@@ -1,0 +1,142 @@
+//! A launch as a GPU sees it: a count of workgroups, and a block of 32-bit arguments.
+
+use crate::graph::Limits;
+use crate::graph::kernel::{Kernel, KernelKind, Launch, WORKGROUP};
+
+/// The side of the square of results that one workgroup of `matmul` computes.
+const MATMUL_TILE: usize = 64;
+
+/// The arguments that the kernel files name themselves, in `common.wgsl` and `common.cu`.
+const HEADER: usize = 12;
+const FIRST_GROUP: usize = 0;
+
+/// Where each argument is: the header, the extents, each access, and the scalars.
+#[derive(Clone, Copy)]
+pub(super) struct ArgumentLayout {
+    rank: usize,
+    accesses: usize,
+    scalars: usize,
+}
+
+/// The parts of an access's [`Addressing`](crate::graph::kernel::Addressing).
+#[derive(Clone, Copy)]
+pub(super) enum Field {
+    Offset,
+    Last,
+    GateFrom,
+    GateTo,
+    Stride(usize),
+}
+
+impl ArgumentLayout {
+    pub fn of(kernel: &Kernel) -> Self {
+        Self { rank: kernel.rank, accesses: kernel.operands.len(), scalars: kernel.body.scalars() }
+    }
+
+    pub(super) fn extent(self, axis: usize) -> usize {
+        HEADER + axis
+    }
+
+    pub(super) fn field(self, access: usize, field: Field) -> usize {
+        let within = match field {
+            Field::Offset => 0,
+            Field::Last => 1,
+            Field::GateFrom => 2,
+            Field::GateTo => 3,
+            Field::Stride(axis) => 4 + axis,
+        };
+        HEADER + self.rank + access * (4 + self.rank) + within
+    }
+
+    pub(super) fn scalar(self, n: usize) -> usize {
+        self.field(self.accesses, Field::Offset) + n
+    }
+
+    /// The count, rounded up to whole vectors of four.
+    pub fn len(self) -> usize {
+        self.scalar(self.scalars).next_multiple_of(4)
+    }
+}
+
+pub(in crate::device) struct Dispatch {
+    pub groups: u32,
+    pub arguments: Vec<i32>,
+}
+
+/// The dispatches of a launch. There are several if it has more workgroups than a grid may.
+pub(in crate::device) fn dispatches(
+    kernel: &Kernel,
+    launch: &Launch,
+    scalars: &[u32],
+    limits: &Limits,
+) -> impl Iterator<Item = Dispatch> + use<> {
+    let (groups, header) = geometry(kernel, launch, limits);
+    let mut arguments = vec![0, launch.accumulate.into()];
+    arguments.extend(header);
+    arguments.resize(HEADER, 0);
+    arguments.extend(launch.extents.iter().map(|&extent| extent as i32));
+    for access in &launch.accesses {
+        arguments.extend([access.offset, access.last, access.gate[0], access.gate[1]]);
+        arguments.extend(&access.strides);
+    }
+    arguments.extend(launch.scalars.iter().map(|scalar| scalar.word(scalars).cast_signed()));
+    arguments.resize(ArgumentLayout::of(kernel).len(), 0);
+
+    let most = limits.groups as usize;
+    (0..groups).step_by(most).map(move |first| {
+        let mut arguments = arguments.clone();
+        arguments[FIRST_GROUP] = first as i32;
+        Dispatch { groups: most.min(groups - first) as u32, arguments }
+    })
+}
+
+/// The count of workgroups, and the header after `ACCUMULATE`.
+fn geometry(kernel: &Kernel, launch: &Launch, limits: &Limits) -> (usize, Vec<i32>) {
+    let (results, terms) = launch.extents.split_at(kernel.parallel);
+    let [results, terms] = [results, terms].map(|axes| axes.iter().product::<usize>());
+    match kernel.kind {
+        KernelKind::Map | KernelKind::Scatter => {
+            (results.div_ceil(WORKGROUP), vec![results as i32, terms as i32])
+        }
+        KernelKind::Reduce(_) => {
+            let adjacent = terms_are_adjacent(kernel, launch);
+            let lanes = lanes(results, terms, adjacent, limits);
+            let header = vec![results as i32, terms as i32, lanes as i32, adjacent.into()];
+            (results.div_ceil(WORKGROUP / lanes), header)
+        }
+        KernelKind::Matmul => {
+            let [m, n, k] = [3, 2, 1].map(|back| kernel.rank - back);
+            let sizes = [m, n, k].map(|axis| launch.extents[axis]);
+            let strides = [(0, m), (0, n), (1, m), (1, k), (2, k), (2, n)]
+                .map(|(operand, axis)| launch.accesses[operand].strides[axis]);
+            let tiles = sizes[0].div_ceil(MATMUL_TILE) * sizes[1].div_ceil(MATMUL_TILE);
+            let header = sizes.map(|size| size as i32).into_iter().chain(strides);
+            (results / (sizes[0] * sizes[1]) * tiles, header.collect())
+        }
+    }
+}
+
+/// Whether loads coalesce better when neighbouring threads share a result than when they do not.
+fn terms_are_adjacent(kernel: &Kernel, launch: &Launch) -> bool {
+    let contiguous_loads = |axis: usize| {
+        let loads = launch.accesses.iter().zip(&kernel.operands).skip(1);
+        loads.filter(|(a, operand)| operand.binding.is_some() && a.strides[axis].abs() == 1).count()
+    };
+    kernel.parallel == 0
+        || contiguous_loads(kernel.rank - 1) >= contiguous_loads(kernel.parallel - 1)
+}
+
+/// How many threads share each result of a reduction.
+fn lanes(results: usize, terms: usize, adjacent: bool, limits: &Limits) -> usize {
+    /// Enough threads to keep a large GPU busy.
+    const BUSY: usize = 1 << 16;
+    /// A thread's own sum is plain f32, so it is kept short.
+    const MOST_TERMS: usize = 1 << 10;
+    const WARP: usize = 32;
+    let wanted = match adjacent {
+        true => (BUSY / results).max(WARP),
+        false => (BUSY / results).min(WORKGROUP / results.min(WARP)),
+    };
+    let needed = terms.div_ceil(limits.iterations.min(MOST_TERMS));
+    wanted.min(terms / 4).max(needed).next_power_of_two().min(WORKGROUP)
+}

@@ -1,0 +1,7 @@
+//! What the wgpu and CUDA backends share: the holes in their kernels, and how those are launched.
+
+mod dispatch;
+mod source;
+
+pub(super) use dispatch::dispatches;
+pub(super) use source::{Dialect, source};

@@ -1,0 +1,165 @@
+//! Fills the holes in a kernel file.
+//!
+//! A hole is written `/*{NAME}*/`. Every operation is printed as a call to a function of
+//! `math.wgsl` and `math.cu`, so the two languages differ only in how a name is declared.
+
+use super::dispatch::{ArgumentLayout, Field};
+use crate::graph::kernel::{Bounds, Instruction, Kernel, KernelKind, RESULT, Register};
+use crate::graph::{DType, ReduceOp};
+
+/// A kernel language and its files.
+pub(in crate::device) struct Dialect {
+    /// What comes before the name of a local constant.
+    pub declare: &'static str,
+    /// The declaration of a binding, whose number stands for each `#`.
+    pub binding: &'static str,
+    /// The files that come before every kernel.
+    pub prelude: [&'static str; 2],
+    pub element: &'static str,
+    pub map: &'static str,
+    pub reduce: &'static str,
+    pub scatter: &'static str,
+    pub matmul: &'static str,
+}
+
+pub(in crate::device) fn source(kernel: &Kernel, dialect: &Dialect) -> String {
+    let layout = ArgumentLayout::of(kernel);
+    let mut printer = Printer { kernel, dialect, layout, lines: Vec::new() };
+    let bindings = (0..kernel.bindings()).map(|n| dialect.binding.replace('#', &n.to_string()));
+    let mut holes = vec![
+        ("BINDINGS", bindings.collect::<Vec<_>>().join("\n")),
+        ("ARGUMENTS", layout.len().to_string()),
+    ];
+    let files = match kernel.kind {
+        KernelKind::Map => [dialect.element, dialect.map],
+        KernelKind::Reduce(_) => [dialect.element, dialect.reduce],
+        KernelKind::Scatter => [dialect.element, dialect.scatter],
+        KernelKind::Matmul => ["", dialect.matmul],
+    };
+    if kernel.kind == KernelKind::Matmul {
+        printer.positions("batch", 0..kernel.rank - 3);
+        printer.addresses(kernel.rank - 3);
+        holes.extend([("LEFT", printer.memory(1)), ("RIGHT", printer.memory(2))]);
+    } else {
+        printer.element();
+        let dtype = kernel.body.dtype(kernel.body.value);
+        let op = if let KernelKind::Reduce(op) = kernel.kind { op } else { ReduceOp::Sum };
+        let combine = function(op.combiner(), dtype);
+        holes.extend([
+            ("COMBINE", format!("word_{dtype}({combine}(as_{dtype}(a), as_{dtype}(b)))")),
+            ("IDENTITY", format!("{:#x}u", op.identity(dtype))),
+        ]);
+    }
+    holes.push(("EXPRESSION", printer.lines.join("\n    ")));
+    let template = [dialect.prelude, files].concat().join("\n");
+    holes
+        .iter()
+        .fold(template, |text, (name, filling)| text.replace(&format!("/*{{{name}}}*/"), filling))
+}
+
+/// Such as `add_f32`, after the type of the operands.
+fn function(op: impl std::fmt::Debug, dtype: DType) -> String {
+    format!("{op:?}_{dtype}").to_lowercase()
+}
+
+struct Printer<'a> {
+    kernel: &'a Kernel,
+    dialect: &'a Dialect,
+    layout: ArgumentLayout,
+    lines: Vec<String>,
+}
+
+impl Printer<'_> {
+    fn define(&mut self, name: &str, value: &str) {
+        self.lines.push(format!("{} {name} = {value};", self.dialect.declare));
+    }
+
+    fn field(&self, access: usize, field: Field) -> String {
+        format!("argument({})", self.layout.field(access, field))
+    }
+
+    fn memory(&self, access: usize) -> String {
+        format!("memory{}", self.kernel.operands[access].binding.expect("a load has a binding"))
+    }
+
+    /// Defines `i<axis>` for some axes, from their row-major position.
+    fn positions(&mut self, flat: &str, axes: std::ops::Range<usize>) {
+        let mut rest = flat.to_owned();
+        for axis in axes.clone().rev() {
+            if axis == axes.start {
+                self.define(&format!("i{axis}"), &rest);
+            } else {
+                let extent = format!("argument({})", self.layout.extent(axis));
+                self.define(&format!("q{axis}"), &format!("quotient({rest}, {extent})"));
+                self.define(&format!("i{axis}"), &format!("{rest} - q{axis} * {extent}"));
+                rest = format!("q{axis}");
+            }
+        }
+    }
+
+    /// Defines `address<access>` for every access, from the first `rank` positions.
+    fn addresses(&mut self, rank: usize) {
+        for access in 0..self.kernel.operands.len() {
+            let address = (0..rank).fold(self.field(access, Field::Offset), |sum, axis| {
+                format!("advance({sum}, i{axis}, {})", self.field(access, Field::Stride(axis)))
+            });
+            self.define(&format!("address{access}"), &address);
+        }
+    }
+
+    /// Defines `value`, `address` and `live` from `result` and `term`.
+    fn element(&mut self) {
+        let Kernel { body, parallel, rank, .. } = self.kernel;
+        self.positions("result", 0..*parallel);
+        self.positions("term", *parallel..*rank);
+        self.addresses(*rank);
+        let mut gates = vec!["true".to_owned()];
+        for (register, &(instruction, dtype)) in body.instructions.iter().enumerate() {
+            let value = match instruction {
+                Instruction::Literal(word) => format!("as_{dtype}({word:#x}u)"),
+                Instruction::Scalar(n) => {
+                    format!("as_{dtype}(word_i32(argument({})))", self.layout.scalar(n))
+                }
+                Instruction::Index(access) => format!("address{access}"),
+                Instruction::Load { access, displacement } => {
+                    let address = self.checked_address(access, displacement, &mut gates);
+                    format!("as_{dtype}({}[{address}])", self.memory(access))
+                }
+                Instruction::Unary(op, a) => format!("{}(r{a})", function(op, body.dtype(a))),
+                Instruction::Binary(op, a, b) => {
+                    format!("{}(r{a}, r{b})", function(op, body.dtype(a)))
+                }
+                Instruction::Select(condition, a, b) => {
+                    format!("select_{dtype}(r{condition}, r{a}, r{b})")
+                }
+            };
+            self.define(&format!("r{register}"), &value);
+        }
+        let address = self.checked_address(RESULT, body.displacement, &mut gates);
+        self.define("value", &format!("word_{}(r{})", body.dtype(body.value), body.value));
+        self.define("address", &address);
+        self.define("live", &gates.join(" && "));
+    }
+
+    /// An address that is safe to use. A gated access also adds its condition to `gates`.
+    fn checked_address(
+        &self,
+        access: usize,
+        displacement: Option<Register>,
+        gates: &mut Vec<String>,
+    ) -> String {
+        let address = match displacement {
+            Some(register) => format!("add_i32(address{access}, r{register})"),
+            None => format!("address{access}"),
+        };
+        let bounds = self.kernel.operands[access].bounds;
+        if bounds == Bounds::Gated {
+            let [from, to] = [Field::GateFrom, Field::GateTo].map(|end| self.field(access, end));
+            gates.push(format!("between({address}, {from}, {to})"));
+        }
+        match bounds {
+            Bounds::Inside => address,
+            _ => format!("max_i32(0, min_i32({address}, {}))", self.field(access, Field::Last)),
+        }
+    }
+}

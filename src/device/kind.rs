@@ -1,0 +1,84 @@
+//! The kinds of device, and how one is chosen.
+
+use std::fmt;
+use std::str::FromStr;
+use std::sync::Arc;
+
+use super::{Backend, Ledger};
+use crate::graph::Limits;
+use crate::{Error, ErrorKind, Result};
+
+/// A way to run kernels.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum DeviceKind {
+    /// The processor, with threads and SIMD. It is always there.
+    Cpu,
+    /// Any GPU, through Vulkan, Metal, Direct3D 12 or WebGPU.
+    Wgpu,
+    /// An NVIDIA GPU, through its driver and NVRTC.
+    Cuda,
+}
+
+impl DeviceKind {
+    /// Every kind, the preferred one first.
+    pub const ALL: &[Self] = &[Self::Cuda, Self::Wgpu, Self::Cpu];
+
+    fn name(self) -> &'static str {
+        match self {
+            Self::Cpu => "cpu",
+            Self::Wgpu => "wgpu",
+            Self::Cuda => "cuda",
+        }
+    }
+}
+
+impl fmt::Display for DeviceKind {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(self.name())
+    }
+}
+
+impl FromStr for DeviceKind {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        let known = Self::ALL.iter().find(|kind| kind.name().eq_ignore_ascii_case(text));
+        known.copied().ok_or_else(|| {
+            Error::invalid(format!("`{text}` is not a device; the devices are cpu, wgpu and cuda"))
+        })
+    }
+}
+
+/// Opens a device whose limits are its own or `cap`, whichever is stricter.
+pub(crate) async fn open(
+    kind: DeviceKind,
+    cap: Limits,
+    ledger: &Arc<Ledger>,
+) -> Result<Box<dyn Backend>> {
+    let ledger = ledger.clone();
+    Ok(match kind {
+        DeviceKind::Cpu => Box::new(super::cpu::Cpu::open(cap, ledger)),
+        #[cfg(feature = "wgpu")]
+        DeviceKind::Wgpu => Box::new(super::wgpu::Wgpu::open(cap, ledger).await?),
+        #[cfg(feature = "cuda")]
+        DeviceKind::Cuda => Box::new(super::cuda::Cuda::open(cap, ledger)?),
+        #[allow(unreachable_patterns, reason = "it is reached when a feature is off")]
+        _ => {
+            let message = format!("tightrope was built without its `{kind}` feature");
+            return Err(Error::new(ErrorKind::Unavailable, message));
+        }
+    })
+}
+
+/// Opens the first real GPU, or else the CPU, which is faster than any emulated one.
+pub(crate) async fn open_best(cap: Limits, ledger: &Arc<Ledger>) -> Result<Box<dyn Backend>> {
+    for kind in [DeviceKind::Cuda, DeviceKind::Wgpu] {
+        if let Ok(backend) = open(kind, cap, ledger).await
+            && !backend.description().is_software
+        {
+            return Ok(backend);
+        }
+    }
+    open(DeviceKind::Cpu, cap, ledger).await
+}

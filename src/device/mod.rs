@@ -1,0 +1,120 @@
+//! One trait for all devices. A backend knows nothing of gradients, budgets or eviction, and never
+//! decides to allocate.
+
+mod cpu;
+#[cfg(feature = "cuda")]
+mod cuda;
+#[cfg(any(feature = "wgpu", feature = "cuda"))]
+mod gpu;
+mod kind;
+mod ledger;
+#[cfg(feature = "wgpu")]
+mod wgpu;
+
+use std::any::Any;
+use std::sync::Arc;
+
+use futures::future::{BoxFuture, FutureExt};
+pub use kind::DeviceKind;
+pub(crate) use kind::{open, open_best};
+pub(crate) use ledger::{Charge, Ledger};
+
+use crate::Result;
+use crate::graph::kernel::{Kernel, Launch};
+use crate::graph::{Costs, Limits};
+
+/// Work that may have to wait for the device. In a browser, it cannot block.
+pub(crate) type Pending<'a, T> = BoxFuture<'a, Result<T>>;
+
+fn ready<'a, T: Send + 'a>(result: Result<T>) -> Pending<'a, T> {
+    futures::future::ready(result).boxed()
+}
+
+/// Calls take effect in the order in which they are made.
+pub(crate) trait Backend: Send {
+    fn description(&self) -> &Description;
+
+    /// Allocates the [`Description::staging_bytes`]. It is called once, before any transfer.
+    fn start(&mut self) -> Pending<'_, ()> {
+        ready(Ok(()))
+    }
+
+    /// Allocates a buffer, and charges the ledger what it really takes. Its contents are arbitrary.
+    fn allocate(&mut self, bytes: u64) -> Pending<'_, Buffer>;
+
+    /// Copies `words` to the buffer from word `start` on. The caller may reuse them afterwards.
+    fn write<'a>(&'a mut self, to: &'a Buffer, start: usize, words: &'a [u32]) -> Pending<'a, ()>;
+
+    fn read<'a>(
+        &'a mut self,
+        from: &'a Buffer,
+        start: usize,
+        words: &'a mut [u32],
+    ) -> Pending<'a, ()>;
+
+    fn compile<'a>(&'a mut self, kernel: &'a Kernel) -> Pending<'a, Compiled>;
+
+    /// Starts launches that the plan's verifier has accepted.
+    fn submit<'a>(&'a mut self, batch: Batch<'a>) -> Pending<'a, ()>;
+
+    /// Waits for all submitted work, and reports any failure of it.
+    fn wait(&mut self) -> Pending<'_, ()>;
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct Description {
+    pub kind: DeviceKind,
+    pub name: String,
+    /// Whether a GPU is being emulated on the CPU.
+    pub is_software: bool,
+    pub limits: Limits,
+    pub costs: Costs,
+    /// The budget when the user names none.
+    pub free_bytes: u64,
+    /// Device memory that transfers and launch arguments take, whatever the plan.
+    pub staging_bytes: u64,
+}
+
+/// Device memory, which is freed and credited to the ledger when this is dropped.
+pub(crate) struct Buffer {
+    // Declared first, so that the memory is gone before the ledger says so.
+    memory: Box<dyn Any + Send + Sync>,
+    charge: Charge,
+}
+
+impl Buffer {
+    fn new(memory: impl Any + Send + Sync, charge: Charge) -> Self {
+        Self { memory: Box::new(memory), charge }
+    }
+
+    pub fn bytes(&self) -> u64 {
+        self.charge.bytes()
+    }
+
+    fn memory<T: Any>(&self) -> &T {
+        self.memory.downcast_ref().expect("a buffer stays with the backend that made it")
+    }
+}
+
+/// A kernel as one backend runs it.
+#[derive(Clone)]
+pub(crate) struct Compiled(Arc<dyn Any + Send + Sync>);
+
+impl Compiled {
+    fn new(code: impl Any + Send + Sync) -> Self {
+        Self(Arc::new(code))
+    }
+
+    fn code<T: Any>(&self) -> &T {
+        self.0.downcast_ref().expect("a kernel stays with the backend that compiled it")
+    }
+}
+
+/// Launches, and the tables that they refer to.
+#[derive(Clone, Copy)]
+pub(crate) struct Batch<'a> {
+    pub launches: &'a [Launch],
+    pub kernels: &'a [Compiled],
+    pub buffers: &'a [Arc<Buffer>],
+    pub arguments: &'a [u32],
+}

@@ -1,0 +1,191 @@
+//! A wgpu device whose every failure is a `Result`.
+//!
+//! Left alone, wgpu panics on an invalid call, and a lost device leaves zeros behind.
+
+use std::fmt::Display;
+use std::sync::{Arc, Mutex, OnceLock, PoisonError};
+
+use futures::channel::oneshot;
+use wgpu::{ErrorFilter, MapMode, PollType, SubmissionIndex};
+
+use crate::{Error, ErrorKind, Result};
+
+pub(super) struct Gpu {
+    pub device: wgpu::Device,
+    pub queue: wgpu::Queue,
+    /// Why the device was lost, once it has been.
+    lost: Arc<OnceLock<String>>,
+    in_flight: Mutex<Option<SubmissionIndex>>,
+}
+
+/// A buffer that gives its memory back when dropped, even where a garbage collector would not.
+pub(super) struct Storage(pub wgpu::Buffer);
+
+impl Drop for Storage {
+    fn drop(&mut self) {
+        self.0.destroy();
+    }
+}
+
+fn failure(cause: impl Display) -> Error {
+    Error::new(ErrorKind::Device, format!("the wgpu device failed: {cause}"))
+}
+
+impl Gpu {
+    pub async fn open() -> Result<Self> {
+        let unavailable = |cause: &dyn Display| {
+            let message = format!("no wgpu adapter; install your GPU's Vulkan driver ({cause})");
+            Error::new(ErrorKind::Unavailable, message)
+        };
+        let options = wgpu::RequestAdapterOptions {
+            power_preference: wgpu::PowerPreference::HighPerformance,
+            ..Default::default()
+        };
+        let adapter = instance().request_adapter(&options).await.map_err(|e| unavailable(&e))?;
+        let descriptor = wgpu::DeviceDescriptor {
+            label: Some("tightrope"),
+            required_limits: adapter.limits(),
+            // The default blocks of 128 MiB and more would be memory that no budget sees.
+            memory_hints: wgpu::MemoryHints::Manual {
+                suballocated_device_memory_block_size: 4 << 20..4 << 20,
+            },
+            ..Default::default()
+        };
+        let (device, queue) =
+            adapter.request_device(&descriptor).await.map_err(|e| unavailable(&e))?;
+
+        let lost = Arc::new(OnceLock::new());
+        let (on_loss, on_error) = (lost.clone(), lost.clone());
+        device.set_device_lost_callback(move |reason, message| {
+            on_loss.get_or_init(|| format!("it was lost ({reason:?}) {message}"));
+        });
+        device.on_uncaptured_error(Arc::new(move |error| {
+            on_error.get_or_init(|| error.to_string());
+        }));
+        Ok(Self { device, queue, lost, in_flight: Mutex::new(None) })
+    }
+
+    fn is_alive(&self) -> Result<()> {
+        self.lost.get().map_or(Ok(()), |cause| Err(failure(cause)))
+    }
+
+    /// Makes wgpu calls at once, and returns their result once it is known that none failed.
+    pub fn checked<T, F: FnOnce() -> T>(
+        &self,
+        calls: F,
+    ) -> impl Future<Output = Result<T>> + use<'_, T, F> {
+        let filters = [ErrorFilter::OutOfMemory, ErrorFilter::Internal, ErrorFilter::Validation];
+        let [memory, internal, validation] = filters.map(|f| self.device.push_error_scope(f));
+        let result = calls();
+        let errors = [validation.pop(), internal.pop(), memory.pop()];
+        async move {
+            for error in errors {
+                if let Some(error) = error.await {
+                    self.is_alive()?;
+                    return Err(failure(error));
+                }
+            }
+            self.is_alive().map(|()| result)
+        }
+    }
+
+    pub async fn allocate(&self, size: u64, usage: wgpu::BufferUsages) -> Result<Storage> {
+        // Polling releases what has been dropped, so old and new memory never add up.
+        self.device.poll(PollType::Poll).map_err(failure)?;
+        let descriptor =
+            wgpu::BufferDescriptor { label: None, size, usage, mapped_at_creation: false };
+        self.checked(|| Storage(self.device.create_buffer(&descriptor))).await
+    }
+
+    /// Submits what `record` encodes. At most two submissions are ever in flight, which bounds the
+    /// memory that wgpu holds for them.
+    pub async fn submit(&self, record: impl FnOnce(&mut wgpu::CommandEncoder)) -> Result<()> {
+        let submitted = self.checked(|| {
+            let mut encoder = self.device.create_command_encoder(&Default::default());
+            record(&mut encoder);
+            self.queue.submit([encoder.finish()])
+        });
+        let index = submitted.await?;
+        let previous = std::mem::replace(
+            &mut *self.in_flight.lock().unwrap_or_else(PoisonError::into_inner),
+            index,
+        );
+        previous.map_or(Ok(()), |previous| self.poll(Some(previous)))
+    }
+
+    pub async fn copy(
+        &self,
+        from: &wgpu::Buffer,
+        from_offset: u64,
+        to: &wgpu::Buffer,
+        to_offset: u64,
+        len: u64,
+    ) -> Result<()> {
+        self.submit(|encoder| encoder.copy_buffer_to_buffer(from, from_offset, to, to_offset, len))
+            .await
+    }
+
+    /// Natively this blocks and runs the callbacks. A browser does that itself, later.
+    fn poll(&self, submission_index: Option<SubmissionIndex>) -> Result<()> {
+        self.device.poll(PollType::Wait { submission_index, timeout: None }).map_err(failure)?;
+        self.is_alive()
+    }
+
+    pub async fn idle(&self) -> Result<()> {
+        let (sender, done) = oneshot::channel();
+        self.queue.on_submitted_work_done(move || _ = sender.send(()));
+        self.poll(None)?;
+        done.await.map_err(failure)?;
+        self.is_alive()
+    }
+
+    pub async fn map<'a>(
+        &self,
+        buffer: &'a wgpu::Buffer,
+        mode: MapMode,
+        len: u64,
+    ) -> Result<Mapped<'a>> {
+        let (sender, done) = oneshot::channel();
+        // Made first, so that a cancelled transfer leaves the buffer unmapped.
+        let mapped = Mapped { buffer, len };
+        self.checked(|| buffer.map_async(mode, ..len, move |result| _ = sender.send(result)))
+            .await?;
+        self.poll(None)?;
+        done.await.map_err(failure)?.map_err(failure)?;
+        self.is_alive().map(|()| mapped)
+    }
+}
+
+/// One for the process: some Vulkan loaders crash when instances come and go on several threads.
+fn instance() -> &'static wgpu::Instance {
+    static INSTANCE: OnceLock<wgpu::Instance> = OnceLock::new();
+    INSTANCE.get_or_init(|| {
+        let mut descriptor = wgpu::InstanceDescriptor::new_without_display_handle();
+        descriptor.flags = wgpu::InstanceFlags::empty();
+        wgpu::Instance::new(descriptor.with_env())
+    })
+}
+
+/// The first `len` bytes of a staging buffer, mapped until this is dropped.
+pub(super) struct Mapped<'a> {
+    buffer: &'a wgpu::Buffer,
+    len: u64,
+}
+
+impl Mapped<'_> {
+    pub fn write(self, bytes: &[u8]) -> Result<()> {
+        self.buffer.get_mapped_range_mut(..self.len).map_err(failure)?.copy_from_slice(bytes);
+        Ok(())
+    }
+
+    pub fn read(self, bytes: &mut [u8]) -> Result<()> {
+        bytes.copy_from_slice(&self.buffer.get_mapped_range(..self.len).map_err(failure)?);
+        Ok(())
+    }
+}
+
+impl Drop for Mapped<'_> {
+    fn drop(&mut self) {
+        self.buffer.unmap();
+    }
+}

@@ -1,0 +1,87 @@
+//! The one error type.
+
+use std::fmt;
+
+/// The result of anything that depends on data, files, memory or the device.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// What went wrong, for callers that react to some failures.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum ErrorKind {
+    /// The work does not fit the budget. Nothing was changed.
+    OverBudget,
+    /// An index tensor points outside the axis that it indexes. Nothing was changed.
+    IndexOutOfRange,
+    /// A tensor needs a value that an update has since replaced.
+    Overwritten,
+    /// An update failed part-way, so the parameter has to be loaded again.
+    Poisoned,
+    /// A gradient was asked for that does not exist.
+    NoGradient,
+    /// A graph or a tensor is past one of the library's stated limits.
+    TooLarge,
+    /// The device, its driver or its compiler is not on this machine.
+    Unavailable,
+    /// The device failed or was lost.
+    Device,
+    /// A file could not be read.
+    Io,
+    /// A file or a setting is malformed or unsupported.
+    InvalidInput,
+    /// A fault in tightrope itself, caught before it could give a wrong result.
+    Internal,
+}
+
+/// An error with a message that names the cause and, where there is one, the cure.
+#[derive(Clone)]
+pub struct Error(Box<Details>);
+
+#[derive(Clone)]
+struct Details {
+    kind: ErrorKind,
+    message: String,
+    fits_in_bytes: Option<u64>,
+}
+
+impl Error {
+    /// Creates an error, for example in a reader of your own file format.
+    pub fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
+        Self(Box::new(Details { kind, message: message.into(), fits_in_bytes: None }))
+    }
+
+    pub(crate) fn refusal(message: String, fits_in_bytes: u64) -> Self {
+        let mut error = Self::new(ErrorKind::OverBudget, message);
+        error.0.fits_in_bytes = Some(fits_in_bytes);
+        error
+    }
+
+    pub(crate) fn invalid(message: impl Into<String>) -> Self {
+        Self::new(ErrorKind::InvalidInput, message)
+    }
+
+    /// The kind of failure.
+    pub fn kind(&self) -> ErrorKind {
+        self.0.kind
+    }
+
+    /// For a refused step: a budget, checked by planning, at or above which it fits.
+    pub fn fits_in_bytes(&self) -> Option<u64> {
+        self.0.fits_in_bytes
+    }
+}
+
+impl fmt::Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0.message)
+    }
+}
+
+// `main` and `unwrap` print this form, so it has to be as readable as the other.
+impl fmt::Debug for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:?}: {}", self.0.kind, self.0.message)
+    }
+}
+
+impl std::error::Error for Error {}

@@ -1,0 +1,198 @@
+//! The contract between the planner and the devices: kernels, and launches of them.
+//!
+//! A kernel is a loop nest. Its first `parallel` axes tell results apart, and the rest are combined
+//! into one result. Every operand is addressed by an offset and one stride for each axis. Sizes,
+//! strides and scalars belong to the [`Launch`], so a [`Kernel`] is compiled once for all of them.
+
+use std::sync::Arc;
+
+use super::{BinaryOp, DType, ReduceOp, UnaryOp};
+
+/// A position in [`Body::instructions`].
+pub(crate) type Register = usize;
+
+/// The access that every kernel writes through.
+pub(crate) const RESULT: usize = 0;
+
+/// The threads in a GPU workgroup, and so the most that share one result of a reduction.
+pub(crate) const WORKGROUP: usize = 256;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum KernelKind {
+    /// Stores the body's value at each point.
+    Map,
+    /// Combines the body's values along the serial axes.
+    Reduce(ReduceOp),
+    /// Adds the body's values to the result at [`Body::displacement`], one after another along the
+    /// serial axes, so that duplicates are summed in a fixed order.
+    Scatter,
+    /// Multiplies accesses 1 and 2. The axes are `[batch.., m, n, k]`, and there is no body.
+    Matmul,
+}
+
+/// One step of a fused expression. Booleans are the integers 0 and 1.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Instruction {
+    Literal(u32),
+    /// The launch's n-th scalar.
+    Scalar(usize),
+    /// The address that an access gives, as a number.
+    Index(usize),
+    /// Reads through an access, `displacement` elements further on.
+    Load {
+        access: usize,
+        displacement: Option<Register>,
+    },
+    Unary(UnaryOp, Register),
+    Binary(BinaryOp, Register, Register),
+    Select(Register, Register, Register),
+}
+
+impl Instruction {
+    pub fn operands(self) -> impl Iterator<Item = Register> {
+        let operands = match self {
+            Self::Literal(_) | Self::Scalar(_) | Self::Index(_) => [None; 3],
+            Self::Load { displacement, .. } => [displacement, None, None],
+            Self::Unary(_, a) => [Some(a), None, None],
+            Self::Binary(_, a, b) => [Some(a), Some(b), None],
+            Self::Select(a, b, c) => [Some(a), Some(b), Some(c)],
+        };
+        operands.into_iter().flatten()
+    }
+}
+
+/// A fused expression in single-assignment form.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+pub(crate) struct Body {
+    /// Each with its type, which is `F32` or `I32`.
+    pub instructions: Vec<(Instruction, DType)>,
+    pub value: Register,
+    /// For a scatter, how far from the result access's address the value goes.
+    pub displacement: Option<Register>,
+}
+
+impl Body {
+    pub fn dtype(&self, register: Register) -> DType {
+        self.instructions[register].1
+    }
+
+    /// How many scalars a launch passes.
+    #[cfg(any(feature = "wgpu", feature = "cuda"))]
+    pub fn scalars(&self) -> usize {
+        let slots = self.instructions.iter().map(|(instruction, _)| match instruction {
+            Instruction::Scalar(slot) => slot + 1,
+            _ => 0,
+        });
+        slots.max().unwrap_or(0)
+    }
+
+    /// Appends an instruction and returns its register.
+    pub fn push(&mut self, instruction: Instruction, dtype: DType) -> Register {
+        let stored = if dtype == DType::F32 { DType::F32 } else { DType::I32 };
+        self.instructions.push((instruction, stored));
+        self.instructions.len() - 1
+    }
+
+    /// The body whose value is one instruction.
+    pub fn single(instruction: Instruction, dtype: DType) -> Self {
+        let mut body = Self::default();
+        body.push(instruction, dtype);
+        body
+    }
+}
+
+/// How far an access's addresses can be trusted.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Bounds {
+    /// Always inside the binding.
+    Inside,
+    /// May fall outside, in padding whose value is not used. Clamped into the binding.
+    Clamped,
+    /// Displaced by data. A point counts only if its address is in [`Addressing::gate`]: the other
+    /// points belong to launches that bind other pieces of the same value. Clamped as well.
+    Gated,
+}
+
+/// What the compiled code needs to know of an access.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Operand {
+    /// `None` for an [`Instruction::Index`]. Accesses to the same memory share one binding, as
+    /// browsers demand, and the result's is 0.
+    pub binding: Option<usize>,
+    pub bounds: Bounds,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Kernel {
+    pub kind: KernelKind,
+    pub body: Arc<Body>,
+    pub rank: usize,
+    pub parallel: usize,
+    pub operands: Vec<Operand>,
+}
+
+#[cfg(any(feature = "wgpu", feature = "cuda"))]
+impl Kernel {
+    pub fn bindings(&self) -> usize {
+        self.operands.iter().filter_map(|operand| operand.binding).max().map_or(0, |last| last + 1)
+    }
+}
+
+/// Where an access points, in elements from the start of its binding. Arithmetic wraps.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct Addressing {
+    pub offset: i32,
+    pub strides: Vec<i32>,
+    /// The binding's last element.
+    pub last: i32,
+    /// The lowest and highest address that count. See [`Bounds::Gated`].
+    pub gate: [i32; 2],
+}
+
+/// A range of one of the step's buffers.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Region {
+    pub buffer: usize,
+    pub offset: u64,
+    pub bytes: u64,
+}
+
+impl Region {
+    pub fn overlaps(&self, other: &Self) -> bool {
+        self.buffer == other.buffer
+            && self.offset < other.offset + other.bytes
+            && other.offset < self.offset + self.bytes
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Scalar {
+    /// The step's n-th scalar argument.
+    Argument(usize),
+    /// A size or stride that the plan knows.
+    Fixed(u32),
+}
+
+impl Scalar {
+    pub fn word(self, arguments: &[u32]) -> u32 {
+        match self {
+            Self::Argument(slot) => arguments[slot],
+            Self::Fixed(word) => word,
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct Launch {
+    /// A position in the plan's list of kernels.
+    pub kernel: usize,
+    pub extents: Vec<usize>,
+    /// One for each of the kernel's operands.
+    pub accesses: Vec<Addressing>,
+    pub bindings: Vec<Region>,
+    pub scalars: Vec<Scalar>,
+    /// Whether to combine with what the result holds, rather than replace it.
+    pub accumulate: bool,
+    /// Arithmetic operations, counted against [`Limits::work`](super::Limits::work).
+    pub work: u64,
+}

@@ -1,0 +1,134 @@
+//! What the planner knows of a device.
+
+use super::{WORD, shape};
+
+/// Every binding starts at a multiple of this, and every allocation is one. It is the largest
+/// alignment that WebGPU lets an adapter demand.
+const ALIGNMENT: u64 = 256;
+
+/// Values that outlive a plan are stored in pages of at most this size. It is small enough to
+/// stream through an update, and large enough for a kernel to reach full speed.
+const PAGE_BYTES: u64 = 32 << 20;
+
+/// The bytes that a buffer of `elements` takes, padding included.
+pub(crate) fn aligned(elements: usize) -> u64 {
+    (elements as u64 * WORD).next_multiple_of(ALIGNMENT)
+}
+
+/// Caps on what one kernel or submission may do.
+///
+/// Each device has its own. Lowering them with
+/// [`DeviceBuilder::limits`](crate::DeviceBuilder::limits) makes tiny tensors take the paths that
+/// huge ones do, which is how those paths are tested.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Limits {
+    /// The largest range of memory that one operand of a kernel may span. At least 256.
+    pub binding_bytes: u64,
+    /// The largest single allocation. At least `binding_bytes`.
+    pub buffer_bytes: u64,
+    /// How many operands, the result included, one kernel may have. At least 4.
+    pub bindings: usize,
+    /// How many workgroups one dispatch may have along an axis.
+    pub groups: u32,
+    /// How many iterations one thread may loop for.
+    pub iterations: usize,
+    /// How many arithmetic operations one submission may hold, so that no watchdog ends it.
+    pub work: u64,
+}
+
+impl Default for Limits {
+    /// The most that kernels with 32-bit offsets can address.
+    fn default() -> Self {
+        Self {
+            binding_bytes: 1 << 32,
+            buffer_bytes: 1 << 40,
+            bindings: 16,
+            groups: i32::MAX.cast_unsigned(),
+            iterations: 1 << 30,
+            work: u64::MAX,
+        }
+    }
+}
+
+impl Limits {
+    /// Limits so small that a tensor of a few hundred elements meets every one.
+    pub fn tiny() -> Self {
+        Self {
+            binding_bytes: 1 << 10,
+            buffer_bytes: 16 << 10,
+            bindings: 4,
+            groups: 4,
+            iterations: 32,
+            work: 1 << 14,
+        }
+    }
+
+    /// The stricter of each pair of limits, but no less than a kernel needs.
+    pub(crate) fn min(self, other: Self) -> Self {
+        let whole_blocks = |bytes: u64| (bytes / ALIGNMENT).max(1) * ALIGNMENT;
+        let buffer_bytes = whole_blocks(self.buffer_bytes.min(other.buffer_bytes));
+        Self {
+            binding_bytes: whole_blocks(self.binding_bytes.min(other.binding_bytes))
+                .min(buffer_bytes),
+            buffer_bytes,
+            bindings: self.bindings.min(other.bindings).max(4),
+            groups: self.groups.min(other.groups).max(1),
+            iterations: self.iterations.min(other.iterations).max(1),
+            work: self.work.min(other.work).max(1),
+        }
+    }
+
+    pub(crate) fn binding_elements(&self) -> usize {
+        usize::try_from(self.binding_bytes / WORD).unwrap_or(usize::MAX)
+    }
+
+    /// The boundaries of the pages in which a value of this shape lives between plans.
+    pub(crate) fn pages(&self, shape: &[usize]) -> Vec<usize> {
+        shape::cuts(shape, (self.binding_bytes.min(PAGE_BYTES) / WORD) as usize)
+    }
+
+    /// The size of each page of a value of this shape.
+    pub(crate) fn page_bytes(&self, shape: &[usize]) -> Vec<u64> {
+        self.pages(shape).windows(2).map(|page| aligned(page[1] - page[0])).collect()
+    }
+}
+
+/// Typical speeds of a kind of device. They are fixed so that plans are reproducible, and only
+/// their ratios matter.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Costs {
+    pub launch_seconds: f64,
+    pub matmul_flops_per_second: f64,
+    pub pointwise_flops_per_second: f64,
+    pub bytes_per_second: f64,
+    /// A long reduction with fewer results than this is done in two stages, to fill the device.
+    pub parallel_results: usize,
+}
+
+impl Costs {
+    pub const CPU: Self = Self {
+        launch_seconds: 5e-6,
+        matmul_flops_per_second: 2e11,
+        pointwise_flops_per_second: 2e10,
+        bytes_per_second: 2e10,
+        parallel_results: 64,
+    };
+
+    #[cfg(any(feature = "wgpu", feature = "cuda"))]
+    pub const GPU: Self = Self {
+        launch_seconds: 1e-5,
+        matmul_flops_per_second: 5e12,
+        pointwise_flops_per_second: 5e12,
+        bytes_per_second: 5e11,
+        parallel_results: 512,
+    };
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Profile {
+    pub limits: Limits,
+    pub costs: Costs,
+    /// Whether plans fill arena memory with NaN as soon as it is dead.
+    pub scrub: bool,
+}

@@ -1,0 +1,52 @@
+//! The vocabulary that all layers share: graphs of operators, kernels, and a device's limits.
+//!
+//! Everything here is plain data.
+
+mod dtype;
+pub(crate) mod kernel;
+mod limits;
+mod op;
+pub(crate) mod shape;
+
+pub use dtype::{DType, Element};
+pub use limits::Limits;
+pub(crate) use limits::{Costs, Profile, aligned};
+pub(crate) use op::{BinaryOp, Derivative, Op, ReduceOp, UnaryOp};
+
+/// Every element type is stored in one 32-bit word.
+pub(crate) const WORD: u64 = 4;
+
+/// A position in [`Graph::nodes`].
+pub(crate) type NodeId = usize;
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Node {
+    pub op: Op,
+    pub inputs: Vec<NodeId>,
+    pub shape: Vec<usize>,
+    pub dtype: DType,
+}
+
+impl Node {
+    pub fn len(&self) -> usize {
+        self.shape.iter().product()
+    }
+}
+
+/// One whole step. It holds no data and no scalar's value, so it is also the key of its plan.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+pub(crate) struct Graph {
+    /// In the order in which the program made them, so inputs come before their users.
+    pub nodes: Vec<Node>,
+    /// The nodes whose values outlive the step.
+    pub outputs: Vec<NodeId>,
+    pub updates: Vec<Update>,
+}
+
+/// Replaces the contents of a source in place.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Update {
+    /// An [`Op::Source`] node.
+    pub target: NodeId,
+    pub value: NodeId,
+}

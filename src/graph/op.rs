@@ -1,0 +1,161 @@
+//! The primitive operators. Everything else is composed from these.
+
+use super::DType;
+
+/// What a node computes. Its shape and type are the node's, and complete the description.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Op {
+    /// The step's n-th existing value.
+    Source(usize),
+    /// Filled with the step's n-th scalar argument, whose value neither plan nor kernel knows.
+    Scalar(usize),
+    /// Filled with a word that is compiled into the kernel.
+    Literal(u32),
+    /// Filled with a length that the plan knows and the kernel does not.
+    Size(usize),
+    /// Each element's row-major position.
+    Iota,
+    Unary(UnaryOp),
+    /// Both inputs have the node's shape: broadcasting is an explicit [`Op::Expand`].
+    Binary(BinaryOp),
+    /// Inputs: condition, value where true, value where false.
+    Select,
+    /// The first input as it is, but differentiated by its own rule.
+    Alias(Derivative),
+    /// The input, stored, but only ever a small piece at a time: whoever needs it later has it
+    /// computed again by the same kernels, and so sees the same bits. Its gradient is too.
+    Transient,
+    Reshape,
+    /// Axis `i` is the input's axis `order[i]`.
+    Permute(Vec<usize>),
+    /// Repeats the input's axes of length one.
+    Expand,
+    /// Element `i` along `axis` is the input's `start + i * step`.
+    Slice {
+        axis: usize,
+        start: usize,
+        step: isize,
+    },
+    /// Surrounds the input with zeros along `axis`.
+    Pad {
+        axis: usize,
+        before: usize,
+    },
+    /// Inputs: table, index. The index has the node's shape; so has the table, but for `axis`.
+    Gather {
+        axis: usize,
+        checked: bool,
+    },
+    /// Inputs: index, values, of one shape. Adds each value at its index along `axis`, starting
+    /// from zeros. Other axes that the node has at length one are summed too.
+    Scatter {
+        axis: usize,
+        checked: bool,
+    },
+    /// Combines the input along the axes that the node has at length one.
+    Reduce(ReduceOp),
+    /// `[.., m, k]` times `[.., k, n]`, with equal leading axes.
+    Matmul,
+}
+
+impl Op {
+    /// Whether each element depends only on the inputs' elements at the same position.
+    pub fn is_pointwise(&self) -> bool {
+        matches!(self, Self::Unary(_) | Self::Binary(_) | Self::Select)
+    }
+
+    /// Whether the node only addresses its input differently.
+    pub fn is_view(&self) -> bool {
+        matches!(self, Self::Reshape | Self::Permute(_) | Self::Expand | Self::Slice { .. })
+    }
+
+    /// Whether all elements are equal and read no memory.
+    pub fn is_fill(&self) -> bool {
+        matches!(self, Self::Scalar(_) | Self::Literal(_) | Self::Size(_))
+    }
+}
+
+/// How an [`Op::Alias`] is differentiated with respect to its second input. Each rule needs less
+/// memory, or is more exact, than differentiating the composite that computes the value.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Derivative {
+    /// No gradient passes, and there is no second input.
+    None,
+    Softmax {
+        axis: usize,
+    },
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum UnaryOp {
+    Neg,
+    Abs,
+    Exp,
+    Log,
+    Log1p,
+    Sqrt,
+    Rsqrt,
+    Tanh,
+    Sigmoid,
+    Sin,
+    Cos,
+    Erf,
+    Floor,
+    IsNan,
+    ToFloat,
+    /// Rounds toward zero and saturates. NaN gives zero.
+    ToInt,
+    /// Maps the top 24 bits of an integer to a float in `[0, 1)`.
+    Uniform,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum BinaryOp {
+    Add,
+    Sub,
+    Mul,
+    Div,
+    Pow,
+    /// Like `Min`, NaN if either operand is.
+    Max,
+    Min,
+    Eq,
+    Ne,
+    Lt,
+    Le,
+    /// Hashes two integers into random bits.
+    Mix,
+}
+
+impl BinaryOp {
+    pub fn is_comparison(self) -> bool {
+        matches!(self, Self::Eq | Self::Ne | Self::Lt | Self::Le)
+    }
+}
+
+/// Reductions whose partial results merge with the same operation, so that any can be split.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum ReduceOp {
+    Sum,
+    Max,
+    Min,
+}
+
+impl ReduceOp {
+    pub fn combiner(self) -> BinaryOp {
+        match self {
+            Self::Sum => BinaryOp::Add,
+            Self::Max => BinaryOp::Max,
+            Self::Min => BinaryOp::Min,
+        }
+    }
+
+    /// The result over no elements.
+    pub fn identity(self, dtype: DType) -> u32 {
+        match (self, dtype) {
+            (Self::Sum, _) | (Self::Max, DType::Bool) => 0,
+            (Self::Max, _) => dtype.word(f64::NEG_INFINITY),
+            (Self::Min, _) => dtype.word(f64::INFINITY),
+        }
+    }
+}

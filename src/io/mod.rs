@@ -1,0 +1,5 @@
+//! Files of weights.
+
+mod safetensors;
+
+pub use safetensors::Safetensors;

@@ -1,0 +1,45 @@
+//! Train in the memory you have.
+//!
+//! Write plain tensor code and name a byte budget. tightrope plans each whole step (forward,
+//! backward and update) before it runs any of it, fusing, splitting and recomputing until the step
+//! fits. The peak is known to the byte beforehand, and a step that cannot fit is refused before it
+//! changes anything.
+//!
+//! ```
+//! use tightrope::{Device, Tensor, nn::Linear, optim::AdamW};
+//!
+//! let device = Device::builder().budget("8MiB".parse()?).open()?;
+//! let model = Linear::new(&device, 16, 2048);
+//! let x = Tensor::randn(&device, [2048, 16]);
+//! let y = Tensor::randint(&device, 0..2048, [2048]);
+//!
+//! // The logits alone are 16 MiB.
+//! let mut optimizer = AdamW::new(&model).lr(1e-2);
+//! let loss = optimizer.step(|| model.forward(&x).cross_entropy(&y))?;
+//! println!("{}", loss.item::<f32>()?);
+//! assert!(device.memory().peak_bytes <= 8 << 20);
+//! # Ok::<(), tightrope::Error>(())
+//! ```
+//!
+//! Start at [`Device`], [`Tensor`], [`Param`] and [`optim::AdamW`].
+
+mod bytes;
+mod device;
+mod error;
+mod graph;
+pub mod io;
+pub mod models;
+pub mod nn;
+pub mod optim;
+mod plan;
+mod runtime;
+mod tensor;
+
+pub use bytes::Bytes;
+pub use device::DeviceKind;
+pub use error::{Error, ErrorKind, Result};
+pub use graph::{DType, Element, Limits};
+pub use runtime::{Counters, Device, DeviceBuilder, Holder, Memory, Plan, Role};
+pub use tensor::{
+    Attention, Axes, CrossEntropy, Integer, Operand, Param, Reduction, Step, Tensor, grad,
+};

@@ -1,0 +1,190 @@
+//! Which nodes are stored in memory. Every other node is computed inside each kernel that uses it.
+
+use super::index::{Blocked, Domain, through_view};
+use crate::graph::{Graph, Limits, NodeId, Op};
+use crate::plan::simplify::Simplified;
+
+/// The most nodes in one fused expression.
+const MAX_FUSED_NODES: usize = 128;
+
+/// A computed value is stored before a broadcast that repeats it at least this often...
+const MIN_REPEATS: usize = 16;
+/// ...unless it has more elements than this, when the memory is worth more than the arithmetic.
+const MAX_REPEATED_LEN: usize = 1 << 18;
+
+pub(super) fn stored_nodes(
+    simplified: &Simplified,
+    roots: &[NodeId],
+    limits: &Limits,
+) -> Vec<bool> {
+    let graph = &simplified.graph;
+    let mut users = vec![0; graph.nodes.len()];
+    let mut stored: Vec<bool> = (graph.nodes.iter())
+        .map(|node| {
+            matches!(node.op, Op::Source(_) | Op::Reduce(_) | Op::Scatter { .. } | Op::Matmul)
+        })
+        .collect();
+    for &id in &simplified.transient {
+        stored[id] |= !graph.nodes[id].op.is_fill();
+    }
+    for &root in roots {
+        stored[root] = true;
+        users[root] += 1;
+    }
+    for (id, node) in graph.nodes.iter().enumerate().rev() {
+        if users[id] > 0 {
+            for &input in &node.inputs {
+                users[input] += 1;
+                if node.op == Op::Matmul {
+                    stored[strided_base(graph, input)] = true;
+                }
+            }
+        }
+    }
+    let shared = shared_nodes(graph, &stored, &users);
+    Chooser { graph, stored, cones: vec![Vec::new(); users.len()], max_loads: limits.bindings - 1 }
+        .choose(&shared, users)
+}
+
+/// The node to store so that a product can read `operand` through strides alone.
+fn strided_base(graph: &Graph, operand: NodeId) -> NodeId {
+    let domain = Domain::new(&graph.nodes[operand].shape);
+    let mut index = domain.index();
+    let mut id = operand;
+    for _ in 0..MAX_FUSED_NODES {
+        let node = &graph.nodes[id];
+        if !node.op.is_view() {
+            break;
+        }
+        let input = &graph.nodes[node.inputs[0]];
+        if !input.op.is_view() {
+            // A small part of a large expression is cheaper to compute on its own.
+            let is_computed = input.op.is_pointwise();
+            return if is_computed && input.len() > 4 * node.len() { id } else { node.inputs[0] };
+        }
+        match through_view(node, &input.shape, &index, &domain) {
+            Ok(inner) => index = inner,
+            Err(Blocked::Refine { .. } | Blocked::Inexpressible) => break,
+        }
+        id = node.inputs[0];
+    }
+    id
+}
+
+/// Marks the nodes at which the expressions of several kernels part ways.
+fn shared_nodes(graph: &Graph, stored: &[bool], users: &[usize]) -> Vec<bool> {
+    let mut shared = vec![false; users.len()];
+    let mut consumer: Vec<Option<NodeId>> = vec![None; users.len()];
+    for (id, node) in graph.nodes.iter().enumerate().rev().filter(|&(id, _)| users[id] > 0) {
+        let owner = if stored[id] || shared[id] { Some(id) } else { consumer[id] };
+        for &input in &node.inputs {
+            shared[input] |= consumer[input].is_some() && consumer[input] != owner;
+            consumer[input] = owner;
+        }
+    }
+    shared
+}
+
+/// A node as one expression sees it. Through different views, one node is different work.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+struct Term {
+    node: NodeId,
+    /// A hash of the views on the way to it.
+    path: u64,
+}
+
+struct Chooser<'a> {
+    graph: &'a Graph,
+    stored: Vec<bool>,
+    /// For each unstored node that still has users, all that its expression holds.
+    cones: Vec<Vec<Term>>,
+    max_loads: usize,
+}
+
+impl Chooser<'_> {
+    fn choose(mut self, shared: &[bool], mut users: Vec<usize>) -> Vec<bool> {
+        for (id, node) in self.graph.nodes.iter().enumerate() {
+            if users[id] == 0 {
+                continue;
+            }
+            if node.op == Op::Expand {
+                self.store_if_repeated(node.inputs[0], node.len());
+            }
+            let mut cone = self.cone(id);
+            while cone.len() > MAX_FUSED_NODES || self.loads(id, &cone).count() > self.max_loads {
+                let unstored = node.inputs.iter().filter(|&&input| !self.stored[input]);
+                let Some(&largest) = unstored.max_by_key(|&&input| self.cones[input].len()) else {
+                    break;
+                };
+                self.store_below_broadcast(largest);
+                cone = self.cone(id);
+            }
+            // Computing a shared node again is free in memory unless it keeps more alive than it
+            // takes itself, as the sum of two temporaries does.
+            let kept: usize = (self.loads(id, &cone).map(|load| &self.graph.nodes[load]))
+                .filter(|load| !matches!(load.op, Op::Source(_)))
+                .map(|load| load.len().min(node.len()))
+                .sum();
+            self.stored[id] |= shared[id] && !node.op.is_view() && 2 * kept > 3 * node.len();
+            if !self.stored[id] {
+                self.cones[id] = cone;
+            }
+            for &input in &node.inputs {
+                users[input] -= 1;
+                if users[input] == 0 {
+                    self.cones[input] = Vec::new();
+                }
+            }
+        }
+        self.stored
+    }
+
+    fn cone(&self, id: NodeId) -> Vec<Term> {
+        let node = &self.graph.nodes[id];
+        let mut cone = vec![Term { node: id, path: 0 }];
+        for &input in &node.inputs {
+            let own = [Term { node: input, path: 0 }];
+            let terms = if self.stored[input] { &own[..] } else { &self.cones[input] };
+            cone.extend(terms.iter().map(|&term| match node.op.is_pointwise() {
+                true => term,
+                false => {
+                    let path = (term.path ^ id as u64).wrapping_mul(0x9E37_79B9_7F4A_7C15);
+                    Term { path: path.rotate_left(29), ..term }
+                }
+            }));
+        }
+        cone.sort_unstable();
+        cone.dedup();
+        cone
+    }
+
+    fn loads<'a>(&'a self, root: NodeId, cone: &'a [Term]) -> impl Iterator<Item = NodeId> + 'a {
+        cone.iter().map(|term| term.node).filter(move |&node| node != root && self.stored[node])
+    }
+
+    fn store_if_repeated(&mut self, id: NodeId, expanded_len: usize) {
+        let len = self.graph.nodes[id].len();
+        let cone = &self.cones[id];
+        let computes = cone
+            .iter()
+            .any(|term| !self.stored[term.node] && self.graph.nodes[term.node].op.is_pointwise());
+        if computes
+            && self.loads(id, cone).next().is_some()
+            && len <= MAX_REPEATED_LEN
+            && len * MIN_REPEATS <= expanded_len
+        {
+            self.stored[id] = true;
+        }
+    }
+
+    /// Stores a node, or what it repeats if it is a broadcast.
+    fn store_below_broadcast(&mut self, id: NodeId) {
+        let node = &self.graph.nodes[id];
+        if node.op == Op::Expand && self.cones[id].len() > 2 {
+            self.stored[node.inputs[0]] = true;
+            self.cones[id] = self.cone(id);
+        } else {
+            self.stored[id] = true;
+        }
+    }
+}

@@ -1,0 +1,200 @@
+//! A step after fusion: values that exist in memory, and the loop nests that compute them.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use crate::graph::kernel::{Body, Bounds, Instruction, KernelKind, RESULT, Scalar};
+use crate::graph::{DType, NodeId};
+
+pub(super) type ValueId = usize;
+pub(super) type OperationId = usize;
+
+/// Where a value lives.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Home {
+    /// In the pages of the step's n-th source, before any update.
+    Source(usize),
+    /// In those same pages, after the update.
+    Updated(usize),
+    /// In new pages: the graph's outputs, then its index checks.
+    Output(usize),
+    Arena,
+}
+
+#[derive(Clone, Debug)]
+pub(super) struct Value {
+    pub shape: Vec<usize>,
+    pub dtype: DType,
+    pub home: Home,
+    /// See [`Op::Transient`](crate::graph::Op::Transient).
+    pub transient: bool,
+    /// The node of the original graph that it stands for.
+    pub origin: NodeId,
+}
+
+impl Value {
+    pub fn len(&self) -> usize {
+        self.shape.iter().product()
+    }
+}
+
+/// How a loop nest addresses a value, in row-major elements of the whole value.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(super) struct Access {
+    /// `None` where the address itself is wanted.
+    pub value: Option<ValueId>,
+    pub offset: i64,
+    pub strides: Vec<i64>,
+    pub bounds: Bounds,
+    /// The least and the most that index data can add to the address.
+    pub reach: [i64; 2],
+}
+
+impl Access {
+    pub fn plain(value: ValueId, strides: Vec<i64>) -> Self {
+        Self { value: Some(value), offset: 0, strides, bounds: Bounds::Inside, reach: [0, 0] }
+    }
+
+    /// The address at the first point of a box.
+    pub fn start(&self, ranges: &[Range<usize>]) -> i64 {
+        let steps = self.strides.iter().zip(ranges);
+        self.offset + steps.map(|(stride, range)| stride * range.start as i64).sum::<i64>()
+    }
+
+    /// The lowest and highest address over a box.
+    pub fn footprint(&self, ranges: &[Range<usize>]) -> [i64; 2] {
+        let start = self.start(ranges);
+        let [mut low, mut high] = self.reach.map(|reach| start + reach);
+        for (stride, range) in self.strides.iter().zip(ranges) {
+            let span = stride * (range.len() as i64 - 1);
+            low += span.min(0);
+            high += span.max(0);
+        }
+        [low, high]
+    }
+
+    /// Whether each point has the same address in both, so that one may overwrite the other.
+    pub fn coincides_with(&self, other: &Self) -> bool {
+        [self.bounds, other.bounds] == [Bounds::Inside; 2]
+            && (self.offset, &self.strides) == (other.offset, &other.strides)
+    }
+}
+
+/// A loop nest that computes one whole value.
+#[derive(Clone, Debug)]
+pub(super) struct Operation {
+    pub kind: KernelKind,
+    pub body: Arc<Body>,
+    pub extents: Vec<usize>,
+    /// How many leading axes tell results apart.
+    pub parallel: usize,
+    /// The result first.
+    pub accesses: Vec<Access>,
+    pub scalars: Vec<Scalar>,
+}
+
+impl Operation {
+    pub fn copy(from: ValueId, to: ValueId, len: usize, dtype: DType) -> Self {
+        let load = Instruction::Load { access: 1, displacement: None };
+        Self {
+            kind: KernelKind::Map,
+            body: Arc::new(Body::single(load, dtype)),
+            extents: vec![len],
+            parallel: 1,
+            accesses: vec![Access::plain(to, vec![1]), Access::plain(from, vec![1])],
+            scalars: Vec::new(),
+        }
+    }
+
+    pub fn result(&self) -> ValueId {
+        self.accesses[RESULT].value.expect("the result access names a value")
+    }
+
+    /// The values that it reads, each once.
+    pub fn inputs(&self) -> impl Iterator<Item = ValueId> + '_ {
+        let reads = &self.accesses[1..];
+        reads.iter().enumerate().filter_map(|(position, access)| {
+            access.value.filter(|_| reads[..position].iter().all(|seen| seen.value != access.value))
+        })
+    }
+
+    /// Whether the result may take the place of `input` while it is being read.
+    pub fn can_overwrite(&self, input: ValueId) -> bool {
+        let mut reads = self.accesses[1..].iter().filter(|access| access.value == Some(input));
+        reads
+            .all(|read| self.kind == KernelKind::Map && read.coincides_with(&self.accesses[RESULT]))
+    }
+
+    /// Floating-point operations at each point of the nest.
+    pub fn flops_per_point(&self) -> u64 {
+        let arithmetic = self.body.instructions.iter().filter(|(instruction, dtype)| {
+            *dtype == DType::F32
+                && matches!(instruction, Instruction::Unary(..) | Instruction::Binary(..))
+        });
+        arithmetic.count() as u64
+            + match self.kind {
+                KernelKind::Map => 0,
+                KernelKind::Reduce(_) | KernelKind::Scatter => 1,
+                KernelKind::Matmul => 2,
+            }
+    }
+
+    /// Operations of any type at each point of the nest.
+    pub fn work_per_point(&self) -> u64 {
+        (self.body.instructions.len() as u64).max(2)
+    }
+
+    /// Whether `axis` has a fixed role, and so stays even at length one.
+    pub fn is_fixed_axis(&self, axis: usize) -> bool {
+        self.kind == KernelKind::Matmul && axis + 3 >= self.extents.len()
+    }
+
+    /// Drops axes of length one, and joins neighbours that every access walks as one.
+    pub fn coalesce(&mut self) {
+        let mut inner: Option<usize> = None;
+        for axis in (0..self.extents.len()).rev() {
+            if self.is_fixed_axis(axis) {
+                continue;
+            }
+            if axis + 1 == self.parallel {
+                inner = None;
+            }
+            let joins = inner.is_some_and(|extent| {
+                let mut strides = self.accesses.iter().map(|access| &access.strides);
+                strides.all(|strides| strides[axis] == strides[axis + 1] * extent as i64)
+            });
+            if joins {
+                self.extents[axis + 1] *= self.extents[axis];
+                inner = Some(self.extents[axis + 1]);
+            } else if self.extents[axis] != 1 {
+                inner = Some(self.extents[axis]);
+                continue;
+            }
+            self.extents.remove(axis);
+            for access in &mut self.accesses {
+                access.strides.remove(axis);
+            }
+            self.parallel -= usize::from(axis < self.parallel);
+        }
+    }
+}
+
+#[derive(Clone, Debug, Default)]
+pub(super) struct Program {
+    pub values: Vec<Value>,
+    /// Producers come before their readers.
+    pub operations: Vec<Operation>,
+    /// The values that hold the results of index checks.
+    pub checks: Vec<ValueId>,
+}
+
+impl Program {
+    pub fn add_value(&mut self, value: Value) -> ValueId {
+        self.values.push(value);
+        self.values.len() - 1
+    }
+
+    pub fn is_temporary(&self, value: ValueId) -> bool {
+        self.values[value].home == Home::Arena
+    }
+}

@@ -1,0 +1,330 @@
+//! Simplify: rewrite the graph so that less of it has to be computed or stored.
+//!
+//! Broadcasts move outward, so that work is done at the small shape. Sums move inward to meet
+//! scatters, so that a gradient never takes an expanded shape. Duplicates merge here and nowhere
+//! later, because a later merge would undo a recompute.
+
+use rustc_hash::{FxHashMap, FxHashSet};
+
+use crate::graph::shape::{self, with_axis};
+use crate::graph::{BinaryOp, DType, Graph, Node, NodeId, Op, ReduceOp, UnaryOp, Update};
+
+/// How deep one rewrite may follow its inputs. It keeps the recursion bounded on any graph.
+const MAX_DEPTH: usize = 24;
+
+/// The word that an index check gives when every index is in range. Any other is an offender.
+pub(crate) const INDICES_IN_RANGE: u32 = i32::MIN.cast_unsigned();
+
+/// An index that is tested before any update.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct IndexCheck {
+    /// The node of the original graph that uses the index.
+    pub origin: NodeId,
+    pub axis_length: usize,
+}
+
+#[derive(Default)]
+pub(super) struct Simplified {
+    /// Its outputs are the original's, then one for each check. Some nodes may be unused.
+    pub graph: Graph,
+    /// For each node, the original node that it came from.
+    pub origins: Vec<NodeId>,
+    pub checks: Vec<IndexCheck>,
+    /// The nodes that an [`Op::Transient`] marked.
+    pub transient: FxHashSet<NodeId>,
+}
+
+pub(super) fn simplify(original: &Graph) -> Simplified {
+    let mut users = vec![0; original.nodes.len()];
+    let roots = original.outputs.iter().chain(original.updates.iter().map(|update| &update.value));
+    for &id in original.nodes.iter().flat_map(|node| &node.inputs).chain(roots) {
+        users[id] += 1;
+    }
+
+    let mut rewriter = Rewriter::default();
+    let mut renamed: Vec<NodeId> = Vec::with_capacity(original.nodes.len());
+    let mut verdicts = Vec::new();
+    for (id, node) in original.nodes.iter().enumerate() {
+        rewriter.origin = id;
+        let inputs: Vec<NodeId> = node.inputs.iter().map(|&input| renamed[input]).collect();
+        let indexing = match node.op {
+            Op::Gather { axis, checked: true } => {
+                Some((inputs[1], original.nodes[node.inputs[0]].shape[axis]))
+            }
+            Op::Scatter { axis, checked: true } => Some((inputs[0], node.shape[axis])),
+            _ => None,
+        };
+        if let Some((index, axis_length)) = indexing {
+            let verdict = rewriter.worst_index(index, axis_length);
+            if !verdicts.contains(&verdict) {
+                verdicts.push(verdict);
+                rewriter.out.checks.push(IndexCheck { origin: id, axis_length });
+            }
+        }
+        // A product that only its transpose uses is computed transposed, which saves a copy.
+        let transposed_product = matches!(&node.op, Op::Permute(order)
+            if users[node.inputs[0]] == 1
+                && rewriter.node(inputs[0]).op == Op::Matmul
+                && *order == shape::transposition(order.len()));
+        renamed.push(if transposed_product {
+            rewriter.transposed_product(inputs[0])
+        } else {
+            rewriter.add(node.op.clone(), &inputs, &node.shape, node.dtype)
+        });
+    }
+
+    let mut simplified = rewriter.out;
+    simplified.graph.outputs =
+        original.outputs.iter().map(|&id| renamed[id]).chain(verdicts).collect();
+    simplified.graph.updates = (original.updates.iter())
+        .map(|update| Update { target: renamed[update.target], value: renamed[update.value] })
+        .collect();
+    simplified
+}
+
+#[derive(Default)]
+struct Rewriter {
+    out: Simplified,
+    known: FxHashMap<Node, NodeId>,
+    /// The scatters that became comparisons. A sum of one is still best seen as a sum of a scatter.
+    former_scatters: FxHashMap<NodeId, Node>,
+    origin: NodeId,
+    depth: usize,
+}
+
+impl Rewriter {
+    fn node(&self, id: NodeId) -> &Node {
+        &self.out.graph.nodes[id]
+    }
+
+    /// The simplest known node that equals the described one.
+    fn add(&mut self, op: Op, inputs: &[NodeId], shape: &[usize], dtype: DType) -> NodeId {
+        let node = Node { op, inputs: inputs.to_vec(), shape: shape.to_vec(), dtype };
+        if let Some(&id) = self.known.get(&node) {
+            return id;
+        }
+        self.depth += 1;
+        let mut simpler = self.remove_trivial(&node);
+        if simpler.is_none() && self.depth < MAX_DEPTH {
+            simpler = self.move_broadcast_out(&node).or_else(|| self.move_sum_in(&node));
+        }
+        self.depth -= 1;
+        let id = simpler.unwrap_or_else(|| {
+            self.out.graph.nodes.push(node.clone());
+            self.out.origins.push(self.origin);
+            self.out.origins.len() - 1
+        });
+        self.known.insert(node, id);
+        id
+    }
+
+    fn unary(&mut self, op: Op, input: NodeId, shape: &[usize]) -> NodeId {
+        self.add(op, &[input], shape, self.node(input).dtype)
+    }
+
+    fn permute(&mut self, input: NodeId, order: &[usize]) -> NodeId {
+        let shape: Vec<usize> = order.iter().map(|&axis| self.node(input).shape[axis]).collect();
+        self.unary(Op::Permute(order.to_vec()), input, &shape)
+    }
+
+    fn transposed_product(&mut self, product: NodeId) -> NodeId {
+        let Node { inputs, shape, dtype, .. } = self.node(product).clone();
+        let order = shape::transposition(shape.len());
+        let factors = [self.permute(inputs[1], &order), self.permute(inputs[0], &order)];
+        let shape: Vec<usize> = order.iter().map(|&axis| shape[axis]).collect();
+        self.add(Op::Matmul, &factors, &shape, dtype)
+    }
+
+    /// A scalar that is [`INDICES_IN_RANGE`], or else the largest index that is not.
+    fn worst_index(&mut self, index: NodeId, axis_length: usize) -> NodeId {
+        let index = self.unexpanded(index);
+        let shape = self.node(index).shape.clone();
+        let mut add = |op: Op, inputs: &[NodeId]| self.add(op, inputs, &shape, DType::I32);
+        let zero = add(Op::Literal(0), &[]);
+        let length = add(Op::Size(axis_length), &[]);
+        let fine = add(Op::Literal(INDICES_IN_RANGE), &[]);
+        let lowest_offender = add(Op::Literal(INDICES_IN_RANGE + 1), &[]);
+        let below = add(Op::Binary(BinaryOp::Lt), &[index, zero]);
+        let above = add(Op::Binary(BinaryOp::Le), &[length, index]);
+        let outside = add(Op::Binary(BinaryOp::Max), &[below, above]);
+        let offender = add(Op::Binary(BinaryOp::Max), &[index, lowest_offender]);
+        let verdicts = add(Op::Select, &[outside, offender, fine]);
+        self.unary(Op::Reduce(ReduceOp::Max), verdicts, &vec![1; shape.len()])
+    }
+
+    /// Removes aliases, empty tensors, and operators that change nothing. Later passes rely on it.
+    fn remove_trivial(&mut self, node: &Node) -> Option<NodeId> {
+        let Node { op, inputs, shape, dtype } = node;
+        let &first = inputs.first()?;
+        if *op == Op::Transient {
+            self.out.transient.insert(self.beneath_views(first));
+        }
+        if matches!(op, Op::Alias(_) | Op::Transient) {
+            return Some(first);
+        }
+        if node.len() == 0 || inputs.iter().any(|&input| self.node(input).len() == 0) {
+            let word = if let Op::Reduce(reduce) = op { reduce.identity(*dtype) } else { 0 };
+            return Some(self.add(Op::Literal(word), &[], shape, *dtype));
+        }
+        let input = self.node(first).clone();
+        let same_shape = input.shape == *shape;
+        match (op, &input.op) {
+            (_, fill) if op.is_view() && fill.is_fill() => {
+                Some(self.add(fill.clone(), &[], shape, *dtype))
+            }
+            (Op::Reshape | Op::Expand | Op::Pad { .. } | Op::Reduce(_), _) if same_shape => {
+                Some(first)
+            }
+            (Op::Slice { step: 1, .. }, _) if same_shape => Some(first),
+            (Op::Permute(order), _) if order.is_sorted() => Some(first),
+            (Op::Reshape, Op::Reshape) | (Op::Expand, Op::Expand) => {
+                Some(self.unary(op.clone(), input.inputs[0], shape))
+            }
+            (Op::Permute(outer), Op::Permute(inner)) => {
+                let order: Vec<usize> = outer.iter().map(|&axis| inner[axis]).collect();
+                Some(self.permute(input.inputs[0], &order))
+            }
+            // With one value for each row there are no duplicates to sum, so a comparison does.
+            (Op::Scatter { axis, .. }, _) if with_axis(shape, *axis, 1) == input.shape => {
+                let rows = with_axis(&vec![1; shape.len()], *axis, shape[*axis]);
+                let position = self.add(Op::Iota, &[], &rows, DType::I32);
+                let [position, index, value] =
+                    [position, first, inputs[1]].map(|id| self.unary(Op::Expand, id, shape));
+                let hit =
+                    self.add(Op::Binary(BinaryOp::Eq), &[position, index], shape, DType::Bool);
+                let zero = self.add(Op::Literal(0), &[], shape, *dtype);
+                let selected = self.add(Op::Select, &[hit, value, zero], shape, *dtype);
+                self.former_scatters.insert(selected, node.clone());
+                Some(selected)
+            }
+            _ => None,
+        }
+    }
+
+    /// The node that holds all the elements that this one shows.
+    fn beneath_views(&self, mut id: NodeId) -> NodeId {
+        while matches!(self.node(id).op, Op::Reshape | Op::Permute(_) | Op::Expand) {
+            id = self.node(id).inputs[0];
+        }
+        id
+    }
+
+    fn unexpanded(&self, id: NodeId) -> NodeId {
+        if self.node(id).op == Op::Expand { self.node(id).inputs[0] } else { id }
+    }
+
+    /// The node's shape, with length one along the axes where it is known to be constant.
+    fn varying_shape(&self, id: NodeId) -> Vec<usize> {
+        let node = self.node(self.unexpanded(id));
+        if node.op.is_fill() { vec![1; node.shape.len()] } else { node.shape.clone() }
+    }
+
+    /// The node at `shape`, which lies between its varying shape and its own.
+    fn shrink(&mut self, id: NodeId, shape: &[usize]) -> NodeId {
+        let Node { op, dtype, .. } = self.node(id).clone();
+        if op.is_fill() {
+            return self.add(op, &[], shape, dtype);
+        }
+        self.unary(Op::Expand, self.unexpanded(id), shape)
+    }
+
+    /// Applies the operator before a broadcast instead of after it.
+    fn move_broadcast_out(&mut self, node: &Node) -> Option<NodeId> {
+        let Node { op, inputs, shape, dtype } = node;
+        let varying: Vec<Vec<usize>> = inputs.iter().map(|&id| self.varying_shape(id)).collect();
+        let joint = |shapes: &[Vec<usize>]| {
+            shapes.iter().try_fold(Vec::new(), |all, one| shape::broadcast(&all, one))
+        };
+        let expanded = inputs.first().is_some_and(|&id| self.node(id).op == Op::Expand);
+        let small = match op {
+            _ if op.is_pointwise() => {
+                let small = joint(&varying).filter(|small| small != shape)?;
+                let inputs: Vec<NodeId> =
+                    inputs.iter().map(|&id| self.shrink(id, &small)).collect();
+                self.add(op.clone(), &inputs, &small, *dtype)
+            }
+            Op::Gather { axis, .. } => {
+                let small = joint(&[with_axis(&varying[0], *axis, 1), varying[1].clone()])
+                    .filter(|small| small != shape)?;
+                let table_shape = with_axis(&small, *axis, self.node(inputs[0]).shape[*axis]);
+                let inputs = [self.shrink(inputs[0], &table_shape), self.shrink(inputs[1], &small)];
+                self.add(op.clone(), &inputs, &small, *dtype)
+            }
+            Op::Permute(order) if expanded => self.permute(self.unexpanded(inputs[0]), order),
+            Op::Slice { axis, .. } if expanded && varying[0][*axis] == 1 => {
+                self.unexpanded(inputs[0])
+            }
+            Op::Slice { axis, .. } if expanded => {
+                let small = with_axis(&varying[0], *axis, shape[*axis]);
+                self.unary(op.clone(), self.unexpanded(inputs[0]), &small)
+            }
+            _ => return None,
+        };
+        Some(self.unary(Op::Expand, small, shape))
+    }
+
+    /// Folds a sum into the scatter that feeds it, through anything linear in between.
+    fn move_sum_in(&mut self, node: &Node) -> Option<NodeId> {
+        let Node { op: sum @ Op::Reduce(ReduceOp::Sum), inputs, shape, dtype } = node else {
+            return None;
+        };
+        if !self.sum_reaches_scatter(inputs[0], shape, 6) {
+            return None;
+        }
+        let Node { op, inputs, shape: full, .. } = self.summand(inputs[0]).clone();
+        Some(match &op {
+            Op::Scatter { axis, .. } if shape[*axis] != full[*axis] => {
+                self.unary(sum.clone(), inputs[1], shape)
+            }
+            Op::Scatter { .. } => self.add(op, &inputs, shape, *dtype),
+            Op::Permute(order) => {
+                let before: Vec<usize> = shape::inverse(order).iter().map(|&i| shape[i]).collect();
+                let summed = self.unary(sum.clone(), inputs[0], &before);
+                self.permute(summed, order)
+            }
+            _ => {
+                let scaling = matches!(op, Op::Binary(BinaryOp::Mul | BinaryOp::Div));
+                let mut terms = Vec::new();
+                for &input in &inputs {
+                    terms.push(if scaling && self.is_constant_over(input, shape) {
+                        self.shrink(input, shape)
+                    } else {
+                        self.unary(sum.clone(), input, shape)
+                    });
+                }
+                self.add(op, &terms, shape, *dtype)
+            }
+        })
+    }
+
+    fn summand(&self, id: NodeId) -> &Node {
+        self.former_scatters.get(&id).unwrap_or_else(|| self.node(id))
+    }
+
+    /// Whether the node is constant along the axes that a sum to `shape` removes.
+    fn is_constant_over(&self, id: NodeId, shape: &[usize]) -> bool {
+        self.varying_shape(id).iter().zip(shape).all(|(varying, kept)| varying <= kept)
+    }
+
+    fn sum_reaches_scatter(&self, id: NodeId, shape: &[usize], depth: usize) -> bool {
+        let Node { op, inputs, .. } = self.summand(id);
+        let reaches =
+            |id, shape: &[usize]| depth > 0 && self.sum_reaches_scatter(id, shape, depth - 1);
+        let scales = |a: usize, b: usize| {
+            self.is_constant_over(inputs[b], shape) && reaches(inputs[a], shape)
+        };
+        match op {
+            Op::Scatter { .. } => true,
+            Op::Permute(order) => {
+                let before: Vec<usize> = shape::inverse(order).iter().map(|&i| shape[i]).collect();
+                reaches(inputs[0], &before)
+            }
+            Op::Unary(UnaryOp::Neg) | Op::Binary(BinaryOp::Add | BinaryOp::Sub) => {
+                inputs.iter().any(|&input| reaches(input, shape))
+            }
+            Op::Binary(BinaryOp::Mul) => scales(0, 1) || scales(1, 0),
+            Op::Binary(BinaryOp::Div) => scales(0, 1),
+            _ => false,
+        }
+    }
+}

@@ -1,0 +1,172 @@
+//! Copies the part of the lazy graph that a request needs into a plain [`Graph`].
+
+use std::sync::Arc;
+
+use rustc_hash::{FxHashMap, FxHashSet};
+
+use super::{Handle, Node, Origin, Recipe, Value};
+use crate::graph::{self, Graph, NodeId, Op, Update};
+use crate::{Error, ErrorKind, Result};
+
+/// The most operators that one step may have pending.
+const MAX_PENDING_NODES: usize = 4_000_000;
+
+/// Work to do in one plan.
+pub(crate) struct Request {
+    /// Computed into new values.
+    pub outputs: Vec<Handle>,
+    /// Values that only have to be brought to the device.
+    pub loads: Vec<Handle>,
+    /// A parameter's current value, and what replaces it.
+    pub updates: Vec<(Handle, Handle)>,
+    pub origin: Origin,
+}
+
+impl Request {
+    pub fn outputs(outputs: Vec<Handle>, origin: Origin) -> Self {
+        Self { outputs, loads: Vec::new(), updates: Vec::new(), origin }
+    }
+}
+
+/// A graph, and all that was left out of it so that it can be the key of its plan.
+#[derive(Default)]
+pub(super) struct Capture {
+    pub graph: Graph,
+    /// One for each node.
+    pub origins: Vec<Origin>,
+    pub sources: Vec<(NodeId, Arc<Value>)>,
+    pub arguments: Vec<u32>,
+}
+
+impl Capture {
+    pub fn new(request: &Request) -> Result<Self> {
+        let updates = request.updates.iter().flat_map(|(target, value)| [target, value]);
+        let roots = request.outputs.iter().chain(&request.loads).chain(updates);
+        let pending = Pending::beneath(roots.map(|root| &***root), request.origin)?;
+
+        let mut copier = Copier { values: pending.values, ..Copier::default() };
+        for node in pending.operators {
+            copier.id_of(node);
+        }
+        for load in &request.loads {
+            copier.id_of(load);
+        }
+        let outputs = request.outputs.iter().map(|output| copier.id_of(output)).collect();
+        let updates = (request.updates.iter())
+            .map(|(target, value)| Update {
+                target: copier.id_of(target),
+                value: copier.id_of(value),
+            })
+            .collect();
+        (copier.capture.graph.outputs, copier.capture.graph.updates) = (outputs, updates);
+        Ok(copier.capture)
+    }
+
+    pub fn values(&self) -> impl Iterator<Item = &Arc<Value>> {
+        self.sources.iter().map(|(_, value)| value)
+    }
+
+    /// The value that an update overwrites.
+    pub fn target(&self, update: &Update) -> &Arc<Value> {
+        match self.graph.nodes[update.target].op {
+            Op::Source(source) => &self.sources[source].1,
+            _ => unreachable!("the target of an update is a source"),
+        }
+    }
+}
+
+/// The unevaluated part of the graph.
+struct Pending<'a> {
+    /// Those with inputs, in the program's order.
+    operators: Vec<&'a Node>,
+    /// By node, the values at which the walk stopped.
+    values: FxHashMap<u64, Arc<Value>>,
+}
+
+impl<'a> Pending<'a> {
+    fn beneath(roots: impl Iterator<Item = &'a Node>, origin: Origin) -> Result<Self> {
+        let mut pending = Self { operators: Vec::new(), values: FxHashMap::default() };
+        let mut seen = FxHashSet::default();
+        let mut stack: Vec<(&Node, Origin)> = roots.map(|root| (root, origin)).collect();
+        while let Some((node, reader)) = stack.pop() {
+            if !seen.insert(node.id) {
+                continue;
+            }
+            if let Some(value) = node.value() {
+                value.ensure_intact(reader)?;
+                pending.values.insert(node.id, value);
+            } else if !node.inputs.is_empty() {
+                pending.operators.push(node);
+                stack.extend(node.inputs.iter().map(|input| (&**input, node.origin)));
+            }
+            if pending.operators.len() > MAX_PENDING_NODES {
+                return Err(pending.too_large());
+            }
+        }
+        pending.operators.sort_unstable_by_key(|node| node.id);
+        Ok(pending)
+    }
+
+    fn too_large(&self) -> Error {
+        let mut counts: FxHashMap<Origin, usize> = FxHashMap::default();
+        for node in &self.operators {
+            *counts.entry(node.origin).or_default() += 1;
+        }
+        let (line, count) =
+            counts.into_iter().max_by_key(|&(_, count)| count).expect("it is not empty");
+        let message = format!(
+            "more than {MAX_PENDING_NODES} operators are pending, {count} of them from {line}; \
+             `eval` the tensor that this loop grows now and then"
+        );
+        Error::new(ErrorKind::TooLarge, message)
+    }
+}
+
+/// Numbers leaves at their first use, so that a repeated step has the same graph however old they are.
+#[derive(Default)]
+struct Copier {
+    capture: Capture,
+    values: FxHashMap<u64, Arc<Value>>,
+    ids: FxHashMap<u64, NodeId>,
+    ids_of_values: FxHashMap<*const Value, NodeId>,
+}
+
+impl Copier {
+    /// Operators are copied in order, so this recurses only into leaves.
+    fn id_of(&mut self, node: &Node) -> NodeId {
+        if let Some(&id) = self.ids.get(&node.id) {
+            return id;
+        }
+        let id = match (self.values.remove(&node.id), &node.recipe) {
+            (Some(value), _) => self.source(node, value),
+            (None, Recipe::Scalar(word)) => {
+                self.capture.arguments.push(*word);
+                self.push(node, Op::Scalar(self.capture.arguments.len() - 1), Vec::new())
+            }
+            (None, Recipe::Op(op)) => {
+                let inputs = node.inputs.iter().map(|input| self.id_of(input)).collect();
+                self.push(node, op.clone(), inputs)
+            }
+            (None, Recipe::Value(_)) => unreachable!("the walk stops at every value"),
+        };
+        self.ids.insert(node.id, id);
+        id
+    }
+
+    fn source(&mut self, node: &Node, value: Arc<Value>) -> NodeId {
+        if let Some(&id) = self.ids_of_values.get(&Arc::as_ptr(&value)) {
+            return id;
+        }
+        let id = self.push(node, Op::Source(self.capture.sources.len()), Vec::new());
+        self.ids_of_values.insert(Arc::as_ptr(&value), id);
+        self.capture.sources.push((id, value));
+        id
+    }
+
+    fn push(&mut self, node: &Node, op: Op, inputs: Vec<NodeId>) -> NodeId {
+        let copy = graph::Node { op, inputs, shape: node.shape.clone(), dtype: node.dtype };
+        self.capture.graph.nodes.push(copy);
+        self.capture.origins.push(node.origin);
+        self.capture.origins.len() - 1
+    }
+}

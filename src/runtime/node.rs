@@ -1,0 +1,155 @@
+//! The lazy graph that tensors point into.
+//!
+//! A node keeps its recipe for as long as it exists, so it can always be differentiated. The value
+//! that a read gave it is kept only while the node is *needed*: while it has a handle, or a needed
+//! node without a value is made from it. So a loop that reads each iteration neither redoes old
+//! iterations nor keeps their memory.
+
+use std::ops::Deref;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, Mutex};
+
+use super::{Device, Origin, Value, lock};
+use crate::graph::{DType, Op};
+
+pub(crate) enum Recipe {
+    Value(Arc<Value>),
+    /// Filled with a word that kernels take as an argument.
+    Scalar(u32),
+    Op(Op),
+}
+
+pub(crate) struct Node {
+    /// Grows with each new node, so sorting by it gives the program's order.
+    pub id: u64,
+    pub recipe: Recipe,
+    pub inputs: Vec<Arc<Node>>,
+    pub shape: Vec<usize>,
+    pub dtype: DType,
+    pub origin: Origin,
+    pub device: Device,
+    state: Mutex<State>,
+}
+
+#[derive(Default)]
+struct State {
+    /// Signed, because two threads' changes may arrive in either order.
+    needs: isize,
+    value: Option<Arc<Value>>,
+}
+
+impl State {
+    fn needs_inputs(&self) -> bool {
+        self.needs > 0 && self.value.is_none()
+    }
+}
+
+impl Node {
+    /// The value that the node is, or that a read left with it.
+    pub fn value(&self) -> Option<Arc<Value>> {
+        match &self.recipe {
+            Recipe::Value(value) => Some(value.clone()),
+            _ => lock(&self.state).value.clone(),
+        }
+    }
+
+    pub fn remember(&self, value: Arc<Value>) {
+        let change = self.update(|state| state.value = Some(value));
+        for input in &self.inputs {
+            input.add_needs(change);
+        }
+    }
+
+    /// Changes the state, and returns the resulting change in the needs of each input.
+    fn update(&self, change: impl FnOnce(&mut State)) -> isize {
+        let mut state = lock(&self.state);
+        let before = state.needs_inputs();
+        change(&mut state);
+        if state.needs <= 0 {
+            state.value = None;
+        }
+        isize::from(state.needs_inputs()) - isize::from(before)
+    }
+
+    fn add_needs(&self, change: isize) {
+        let mut pending = Vec::new();
+        let mut next = Some((self, change));
+        while let Some((node, change)) = next {
+            let passed_on = node.update(|state| state.needs += change);
+            if passed_on != 0 {
+                pending.extend(node.inputs.iter().map(|input| (&**input, passed_on)));
+            }
+            next = pending.pop();
+        }
+    }
+}
+
+// The default would recurse once for each link of a chain.
+impl Drop for Node {
+    fn drop(&mut self) {
+        self.device.shared.counts.nodes.fetch_sub(1, Relaxed);
+        let mut pending = std::mem::take(&mut self.inputs);
+        while let Some(input) = pending.pop() {
+            if let Some(mut last_owner) = Arc::into_inner(input) {
+                pending.append(&mut last_owner.inputs);
+            }
+        }
+    }
+}
+
+/// A reference that keeps its node needed.
+pub(crate) struct Handle(Arc<Node>);
+
+impl Handle {
+    #[track_caller]
+    pub fn new(
+        device: &Device,
+        recipe: Recipe,
+        inputs: &[&Self],
+        shape: &[usize],
+        dtype: DType,
+    ) -> Self {
+        static NEXT_ID: AtomicU64 = AtomicU64::new(0);
+        device.shared.counts.nodes.fetch_add(1, Relaxed);
+        Self::to(&Arc::new(Node {
+            id: NEXT_ID.fetch_add(1, Relaxed),
+            recipe,
+            inputs: inputs.iter().map(|input| input.0.clone()).collect(),
+            shape: shape.to_vec(),
+            dtype,
+            origin: Origin::caller(),
+            device: device.clone(),
+            state: Mutex::default(),
+        }))
+    }
+
+    #[track_caller]
+    pub fn of_value(device: &Device, value: Arc<Value>) -> Self {
+        Self::new(device, Recipe::Value(value.clone()), &[], &value.shape, value.dtype)
+    }
+
+    pub fn to(node: &Arc<Node>) -> Self {
+        node.add_needs(1);
+        Self(node.clone())
+    }
+}
+
+impl Deref for Handle {
+    type Target = Arc<Node>;
+
+    fn deref(&self) -> &Arc<Node> {
+        &self.0
+    }
+}
+
+impl Clone for Handle {
+    fn clone(&self) -> Self {
+        Self::to(&self.0)
+    }
+}
+
+impl Drop for Handle {
+    fn drop(&mut self) {
+        self.0.add_needs(-1);
+    }
+}

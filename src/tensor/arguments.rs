@@ -1,0 +1,132 @@
+//! The forms that operators accept for operands, axes and lengths.
+
+use std::ops::RangeFull;
+
+use super::{Param, Tensor};
+use crate::graph::DType;
+
+/// The other side of a pointwise operator: a tensor, a parameter or a number.
+///
+/// A number is an argument of the kernel, so changing it compiles and plans nothing.
+pub trait Operand: sealed::Operand {}
+
+/// An integer in a shape or a list of axes: `usize`, `isize`, `i32` or `i64`.
+pub trait Integer: sealed::Integer + Copy {}
+
+/// The axes to reduce or reverse: one (`-1`), several (`[0, 2]`), or all (`..`).
+pub trait Axes: sealed::Axes {}
+
+mod sealed {
+    pub trait Operand {
+        /// A number takes the device and shape of `beside`.
+        #[track_caller]
+        fn into_tensor(self, beside: &super::Tensor) -> super::Tensor;
+    }
+
+    pub trait Integer {
+        fn widen(self) -> i64;
+    }
+
+    pub trait Axes {
+        fn list(&self, rank: usize) -> Vec<i64>;
+    }
+}
+
+macro_rules! operands {
+    ($($type:ty => |$this:ident, $beside:pat_param| $tensor:expr;)*) => {$(
+        impl Operand for $type {}
+
+        impl sealed::Operand for $type {
+            fn into_tensor(self, $beside: &Tensor) -> Tensor {
+                let $this = self;
+                $tensor
+            }
+        }
+    )*};
+}
+
+operands! {
+    Tensor => |tensor, _| tensor;
+    &Tensor => |tensor, _| tensor.clone();
+    &Param => |param, _| param.tensor();
+    f32 => |x, beside| Tensor::scalar_fill(beside.device(), beside.shape(), DType::F32, x.into());
+    f64 => |x, beside| Tensor::scalar_fill(beside.device(), beside.shape(), DType::F32, x);
+    i32 => |x, beside| {
+        Tensor::scalar_fill(beside.device(), beside.shape(), beside.dtype().promote(DType::I32), x.into())
+    };
+}
+
+macro_rules! integers {
+    ($($type:ty),*) => {$(
+        impl Integer for $type {}
+
+        impl sealed::Integer for $type {
+            fn widen(self) -> i64 {
+                i64::try_from(self).unwrap_or(i64::MAX)
+            }
+        }
+
+        impl Axes for $type {}
+
+        impl sealed::Axes for $type {
+            fn list(&self, _: usize) -> Vec<i64> {
+                widen(&[*self])
+            }
+        }
+    )*};
+}
+
+integers!(usize, isize, i32, i64);
+
+macro_rules! lists {
+    ($([$($generics:tt)*] $type:ty),*) => {$(
+        impl<I: Integer, $($generics)*> Axes for $type {}
+
+        impl<I: Integer, $($generics)*> sealed::Axes for $type {
+            fn list(&self, _: usize) -> Vec<i64> {
+                widen(&self[..])
+            }
+        }
+    )*};
+}
+
+lists!([const N: usize] [I; N], [] &[I], [] Vec<I>, [] &Vec<I>);
+
+impl Axes for RangeFull {}
+
+impl sealed::Axes for RangeFull {
+    fn list(&self, rank: usize) -> Vec<i64> {
+        (0..rank as i64).collect()
+    }
+}
+
+pub(super) fn widen<I: Integer>(integers: &[I]) -> Vec<i64> {
+    integers.iter().map(|integer| integer.widen()).collect()
+}
+
+/// A position among `count`, where negative ones count from the end.
+pub(super) fn resolve(position: i64, count: usize) -> Option<usize> {
+    let from_start = if position < 0 { position + count as i64 } else { position };
+    usize::try_from(from_start).ok().filter(|&position| position < count)
+}
+
+impl Tensor {
+    /// Resolves a list of distinct axes. As in PyTorch, a scalar accepts 0 and -1, and ignores them.
+    #[track_caller]
+    pub(super) fn axes(&self, operator: &str, axes: impl Axes) -> Vec<usize> {
+        let mut resolved = Vec::new();
+        for axis in axes.list(self.rank()) {
+            if self.rank() == 0 && resolve(axis, 1).is_some() {
+                continue;
+            }
+            let axis = self.axis(operator, axis as isize);
+            assert!(
+                !resolved.contains(&axis),
+                "{operator}: axis {axis} of {:?} is named twice",
+                self.shape()
+            );
+            resolved.push(axis);
+        }
+        resolved
+    }
+}

@@ -1,0 +1,132 @@
+//! Constructors.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use super::{Tensor, assert_addressable};
+use crate::graph::{DType, Element, Op};
+use crate::runtime::{Device, Loader, Recipe, Residence, Value};
+
+impl Tensor {
+    /// A tensor of `data` in row-major order. It moves to the device when a step first needs it.
+    ///
+    /// # Panics
+    /// If the shape does not have as many elements as the data.
+    #[track_caller]
+    pub fn from_vec<T: Element>(device: &Device, data: Vec<T>, shape: impl AsRef<[usize]>) -> Self {
+        let (shape, len) = (shape.as_ref(), data.len());
+        assert_addressable(shape);
+        let fits = shape.iter().product::<usize>() == len;
+        assert!(fits, "from_vec: {len} elements do not make shape {shape:?}");
+        Self::from_fn(device, shape, move |position| data[position])
+    }
+
+    /// A tensor whose element at each row-major position is `element(position)`.
+    ///
+    /// The data streams to the device when a step first needs it, and is never whole on the host.
+    /// `element` may be called more than once for a position, and must not read tensors.
+    #[track_caller]
+    pub fn from_fn<T: Element>(
+        device: &Device,
+        shape: impl AsRef<[usize]>,
+        element: impl Fn(usize) -> T + Send + Sync + 'static,
+    ) -> Self {
+        Self::from_loader(
+            device,
+            shape.as_ref(),
+            T::DTYPE,
+            move |start: usize, words: &mut [u32]| {
+                for (word, position) in words.iter_mut().zip(start..) {
+                    *word = element(position).to_word();
+                }
+                Ok(())
+            },
+        )
+    }
+
+    #[track_caller]
+    pub(crate) fn from_loader(
+        device: &Device,
+        shape: &[usize],
+        dtype: DType,
+        loader: impl Loader + 'static,
+    ) -> Self {
+        let value = Value::new(shape, dtype, None, Residence::Outside(Arc::new(loader)));
+        Self::from_recipe(device, Recipe::Value(value), &[], shape, dtype)
+    }
+
+    /// A tensor with one value everywhere. Like the other fills, it takes no memory until evaluated.
+    #[track_caller]
+    pub fn full<T: Element>(device: &Device, shape: impl AsRef<[usize]>, value: T) -> Self {
+        Self::from_recipe(device, Recipe::Scalar(value.to_word()), &[], shape.as_ref(), T::DTYPE)
+    }
+
+    #[track_caller]
+    pub(super) fn scalar_fill(device: &Device, shape: &[usize], dtype: DType, number: f64) -> Self {
+        Self::from_recipe(device, Recipe::Scalar(dtype.word(number)), &[], shape, dtype)
+    }
+
+    /// A tensor of rank 0.
+    #[track_caller]
+    pub fn scalar<T: Element>(device: &Device, value: T) -> Self {
+        Self::full(device, [], value)
+    }
+
+    /// Floats that are all zero.
+    #[track_caller]
+    pub fn zeros(device: &Device, shape: impl AsRef<[usize]>) -> Self {
+        Self::full(device, shape, 0.0)
+    }
+
+    /// Floats that are all one.
+    #[track_caller]
+    pub fn ones(device: &Device, shape: impl AsRef<[usize]>) -> Self {
+        Self::full(device, shape, 1.0)
+    }
+
+    /// Zeros of this tensor's shape and type.
+    #[track_caller]
+    pub fn zeros_like(&self) -> Self {
+        self.literal(0.0)
+    }
+
+    /// Ones of this tensor's shape and type.
+    #[track_caller]
+    pub fn ones_like(&self) -> Self {
+        self.literal(1.0)
+    }
+
+    /// The integers of a range.
+    #[track_caller]
+    pub fn arange(device: &Device, range: Range<i32>) -> Self {
+        let positions = Self::positions(device, &[range.len()]);
+        if range.start == 0 { positions } else { positions + range.start }
+    }
+
+    /// `count` evenly spaced floats from `first` to `last`.
+    #[track_caller]
+    pub fn linspace(device: &Device, first: f64, last: f64, count: usize) -> Self {
+        let step = (last - first) / count.saturating_sub(1).max(1) as f64;
+        Self::positions(device, &[count]) * step + first
+    }
+
+    /// The identity matrix of floats.
+    #[track_caller]
+    pub fn eye(device: &Device, size: usize) -> Self {
+        Self::positions(device, &[size, 1]).eq(Self::positions(device, &[size])).cast(DType::F32)
+    }
+
+    /// Each element's row-major position.
+    #[track_caller]
+    pub(super) fn positions(device: &Device, shape: &[usize]) -> Self {
+        Self::from_recipe(device, Recipe::Op(Op::Iota), &[], shape, DType::I32)
+    }
+
+    /// Each element's position along one axis, in a shape that broadcasts to this tensor's.
+    #[track_caller]
+    pub(super) fn positions_along(&self, axis: usize) -> Self {
+        let mut shape = vec![1; self.rank()];
+        shape[axis] = self.shape()[axis];
+        Self::positions(self.device(), &shape)
+    }
+}

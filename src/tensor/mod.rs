@@ -1,0 +1,167 @@
+//! Tensors, their operators and gradients, parameters, and steps.
+
+mod activation;
+mod arguments;
+mod attention;
+mod create;
+mod grad;
+mod index;
+mod loss;
+mod matmul;
+mod norm;
+mod operators;
+mod param;
+mod pointwise;
+mod random;
+mod read;
+mod reduce;
+mod step;
+mod view;
+
+pub use arguments::{Axes, Integer, Operand};
+pub use attention::Attention;
+pub use grad::grad;
+pub(crate) use grad::gradients;
+pub use loss::{CrossEntropy, Reduction};
+pub use param::Param;
+pub use step::Step;
+
+use crate::graph::{DType, Op};
+use crate::runtime::{Device, Handle, Recipe};
+
+/// The most elements in a tensor, far more than any memory holds. It keeps addresses in 64 bits.
+const MAX_ELEMENTS: u64 = 1 << 56;
+
+/// An array of numbers on a [`Device`], or the recipe for one.
+///
+/// Operators run nothing: they extend a graph. Work happens when a tensor is read
+/// ([`to_vec`](Self::to_vec), [`item`](Self::item)), evaluated ([`eval`](Self::eval)) or used in a
+/// [`Step`], and then all of it is planned at once against the device's budget. Tensors are
+/// immutable and cheap to clone.
+///
+/// Names, broadcasting and negative axes follow PyTorch.
+///
+/// ```
+/// use tightrope::{Device, Tensor};
+///
+/// let device = Device::cpu();
+/// let p = Tensor::from_vec(&device, vec![0.5, 0.5, 1.0, 0.0], [2, 2]);
+/// let entropy = -((&p + 1e-9).log() * &p).sum(1);
+/// let values: Vec<f32> = entropy.to_vec()?;
+/// assert!((values[0] - 2f32.ln()).abs() < 1e-6 && values[1] == 0.0);
+/// # Ok::<(), tightrope::Error>(())
+/// ```
+///
+/// # Panics
+/// An operator panics at the caller's line if shapes, types or devices do not fit it, as slice
+/// indexing does. Whatever depends on data, files, memory or the device is an [`Error`](crate::Error).
+#[derive(Clone)]
+#[must_use = "a tensor is lazy, and does nothing until it is used"]
+pub struct Tensor {
+    pub(crate) node: Handle,
+}
+
+impl Tensor {
+    /// The length of each axis.
+    pub fn shape(&self) -> &[usize] {
+        &self.node.shape
+    }
+
+    /// The length of one axis.
+    #[track_caller]
+    pub fn size(&self, axis: isize) -> usize {
+        self.shape()[self.axis("size", axis)]
+    }
+
+    /// The number of axes.
+    pub fn rank(&self) -> usize {
+        self.shape().len()
+    }
+
+    /// The number of elements.
+    pub fn numel(&self) -> usize {
+        self.shape().iter().product()
+    }
+
+    /// The type of the elements.
+    pub fn dtype(&self) -> DType {
+        self.node.dtype
+    }
+
+    /// The device that computes and keeps it.
+    pub fn device(&self) -> &Device {
+        &self.node.device
+    }
+
+    pub(crate) fn is_addressable(shape: &[usize]) -> bool {
+        let elements =
+            shape.iter().try_fold(1usize, |count, &length| count.checked_mul(length.max(1)));
+        elements.is_some_and(|count| count as u64 <= MAX_ELEMENTS)
+    }
+
+    #[track_caller]
+    fn from_recipe(
+        device: &Device,
+        recipe: Recipe,
+        inputs: &[&Self],
+        shape: &[usize],
+        dtype: DType,
+    ) -> Self {
+        assert_addressable(shape);
+        let mut handles = Vec::with_capacity(inputs.len());
+        for input in inputs {
+            let other = input.device();
+            assert!(other == device, "tensors of different devices meet: {device} and {other}");
+            handles.push(&input.node);
+        }
+        Self { node: Handle::new(device, recipe, &handles, shape, dtype) }
+    }
+
+    /// A node on this tensor's device.
+    #[track_caller]
+    fn derive(&self, op: Op, inputs: &[&Self], shape: &[usize], dtype: DType) -> Self {
+        Self::from_recipe(self.device(), Recipe::Op(op), inputs, shape, dtype)
+    }
+
+    /// A node of this tensor's type, with this tensor as its only input.
+    #[track_caller]
+    fn apply(&self, op: Op, shape: &[usize]) -> Self {
+        self.derive(op, &[self], shape, self.dtype())
+    }
+
+    /// A constant of this tensor's shape and type that is compiled into kernels. Numbers that can
+    /// differ between runs go through [`Operand`] instead.
+    #[track_caller]
+    fn literal(&self, number: f64) -> Self {
+        self.derive(Op::Literal(self.dtype().word(number)), &[], self.shape(), self.dtype())
+    }
+
+    /// See [`Op::Transient`].
+    #[track_caller]
+    fn transient(&self) -> Self {
+        self.apply(Op::Transient, self.shape())
+    }
+
+    /// Resolves a possibly negative axis.
+    #[track_caller]
+    fn axis(&self, operator: &str, axis: isize) -> usize {
+        match arguments::resolve(axis as i64, self.rank()) {
+            Some(axis) => axis,
+            None => panic!("{operator}: shape {:?} has no axis {axis}", self.shape()),
+        }
+    }
+
+    #[track_caller]
+    fn expect_dtype(&self, operator: &str, role: &str, dtype: DType) {
+        let (actual, shape) = (self.dtype(), self.shape());
+        assert!(
+            actual == dtype,
+            "{operator}: the {role} must be {dtype}, but is {actual}{shape:?}"
+        );
+    }
+}
+
+#[track_caller]
+fn assert_addressable(shape: &[usize]) {
+    assert!(Tensor::is_addressable(shape), "shape {shape:?} has too many elements");
+}

@@ -1,0 +1,127 @@
+//! Parameters: the only mutable state.
+
+use std::fmt;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, Mutex, OnceLock};
+
+use super::Tensor;
+use crate::Result;
+use crate::runtime::{Handle, Label, Origin, Recipe, Residence, Role, Value, lock};
+
+/// A cell that holds a tensor, and that a [`Step`](crate::Step) overwrites in place.
+///
+/// Clones are the same cell, which is how weights are tied. A parameter takes no memory until a
+/// step needs it, so a model can be built, given other weights, or planned for free.
+///
+/// A tensor made from a parameter uses the value of that moment. Reading it after an update is an
+/// [`Overwritten`](crate::ErrorKind::Overwritten) error: old weights are never kept by accident.
+#[derive(Clone)]
+pub struct Param(Arc<Cell>);
+
+struct Cell {
+    current: Mutex<Tensor>,
+    label: Arc<Label>,
+    trainable: AtomicBool,
+}
+
+impl Param {
+    /// A trainable parameter that starts as a copy of `initial`.
+    #[track_caller]
+    pub fn new(initial: Tensor) -> Self {
+        Self::with_role(initial, Role::Weight)
+    }
+
+    #[track_caller]
+    pub(crate) fn with_role(initial: Tensor, role: Role) -> Self {
+        let label = Arc::new(Label { role, name: OnceLock::new(), origin: Origin::caller() });
+        let current = Mutex::new(owned_copy(initial, &label));
+        Self(Arc::new(Cell { current, label, trainable: AtomicBool::new(true) }))
+    }
+
+    /// The current value.
+    pub fn tensor(&self) -> Tensor {
+        lock(&self.0.current).clone()
+    }
+
+    /// A copy of the current value that outlives later updates.
+    #[track_caller]
+    pub fn snapshot(&self) -> Result<Tensor> {
+        self.tensor().eval()
+    }
+
+    /// Replaces the value with a copy of `value`, made when it is first needed. This also mends a
+    /// parameter that a failed step has poisoned.
+    ///
+    /// # Panics
+    /// If the shape, the type or the device differs.
+    #[track_caller]
+    pub fn set(&self, value: Tensor) {
+        self.assert_accepts("set", &value);
+        self.replace(owned_copy(value, &self.0.label));
+    }
+
+    /// The name that reports and errors use, if it has one.
+    pub fn name(&self) -> Option<&str> {
+        self.0.label.name.get().map(String::as_str)
+    }
+
+    /// Names the parameter, unless it has a name. Optimizers and loaders do this for a module's.
+    pub fn name_once(&self, name: &str) {
+        self.0.label.name.get_or_init(|| name.to_owned());
+    }
+
+    /// Whether optimizers update it.
+    pub fn is_trainable(&self) -> bool {
+        self.0.trainable.load(Relaxed)
+    }
+
+    /// Freezes or thaws the parameter. A frozen one gets no gradient and no optimizer state.
+    pub fn set_trainable(&self, trainable: bool) {
+        self.0.trainable.store(trainable, Relaxed);
+    }
+
+    /// A number that only clones of this parameter share, while it exists.
+    pub(crate) fn identity(&self) -> usize {
+        Arc::as_ptr(&self.0).addr()
+    }
+
+    pub(super) fn replace(&self, value: Tensor) {
+        let _previous = std::mem::replace(&mut *lock(&self.0.current), value);
+    }
+
+    #[track_caller]
+    pub(super) fn assert_accepts(&self, operator: &str, value: &Tensor) {
+        let own = self.tensor();
+        let fits = (own.shape(), own.dtype(), own.device())
+            == (value.shape(), value.dtype(), value.device());
+        assert!(fits, "{operator}: {self:?} cannot take {value:?}");
+    }
+}
+
+/// A value that nothing else shares, so that it may be overwritten.
+#[track_caller]
+fn owned_copy(tensor: Tensor, label: &Arc<Label>) -> Tensor {
+    let outside = match &tensor.node.recipe {
+        Recipe::Value(value) => {
+            Some(value.residence()).filter(|at| matches!(at, Residence::Outside(_)))
+        }
+        _ => None,
+    };
+    let residence = outside.unwrap_or_else(|| Residence::Unevaluated(tensor.node.clone()));
+    let value = Value::new(tensor.shape(), tensor.dtype(), Some(label.clone()), residence);
+    Tensor { node: Handle::of_value(tensor.device(), value) }
+}
+
+impl fmt::Debug for Param {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (tensor, name) =
+            (self.tensor(), self.name().map_or(String::new(), |name| format!("`{name}` ")));
+        write!(
+            f,
+            "Param({name}{}{:?} on {})",
+            tensor.dtype(),
+            tensor.shape(),
+            tensor.device().kind()
+        )
+    }
+}

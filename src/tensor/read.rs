@@ -1,0 +1,79 @@
+//! Getting values out of tensors.
+
+use std::fmt;
+
+use super::{Step, Tensor};
+use crate::Result;
+use crate::graph::Element;
+use crate::runtime::Origin;
+
+impl Tensor {
+    /// The elements in row-major order, after running whatever they need.
+    ///
+    /// The tensor keeps its recipe, so it can still be differentiated, and keeps its value for as
+    /// long as anything needs it.
+    ///
+    /// # Panics
+    /// If `T` is not the tensor's type.
+    #[track_caller]
+    pub fn to_vec<T: Element>(&self) -> Result<Vec<T>> {
+        pollster::block_on(self.to_vec_async())
+    }
+
+    /// [`to_vec`](Self::to_vec) without blocking.
+    #[track_caller]
+    pub fn to_vec_async<T: Element>(&self) -> impl Future<Output = Result<Vec<T>>> + Send + use<T> {
+        self.expect_dtype("to_vec", "tensor", T::DTYPE);
+        let (tensor, origin) = (self.clone(), Origin::caller());
+        async move {
+            let mut elements = Vec::new();
+            let sink = |words: &[u32]| {
+                elements.reserve_exact(tensor.numel() - elements.len());
+                elements.extend(words.iter().map(|&word| T::from_word(word)));
+            };
+            tensor.device().read(&tensor.node, origin, sink).await?;
+            Ok(elements)
+        }
+    }
+
+    /// The only element.
+    ///
+    /// # Panics
+    /// If there is not exactly one, or `T` is not its type.
+    #[track_caller]
+    pub fn item<T: Element>(&self) -> Result<T> {
+        pollster::block_on(self.item_async())
+    }
+
+    /// [`item`](Self::item) without blocking.
+    #[track_caller]
+    pub fn item_async<T: Element>(&self) -> impl Future<Output = Result<T>> + Send + use<T> {
+        assert!(self.numel() == 1, "item: shape {:?} is not one element", self.shape());
+        let elements = self.to_vec_async();
+        async { Ok(elements.await?[0]) }
+    }
+
+    /// Computes the tensor, and returns it as a value on the device without a recipe. No gradient
+    /// passes through that, and no later update affects it.
+    ///
+    /// To share work between several tensors, use [`Device::eval`](crate::Device::eval).
+    #[track_caller]
+    pub fn eval(&self) -> Result<Self> {
+        Ok(Step::new(self.device()).output(self).run()?.remove(0))
+    }
+}
+
+/// The type, shape and device. It never runs anything or waits.
+impl fmt::Debug for Tensor {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let state = if self.node.value().is_some() { "" } else { ", not evaluated" };
+        write!(f, "Tensor({}{:?} on {}{state})", self.dtype(), self.shape(), self.device().kind())
+    }
+}
+
+/// As [`Debug`](fmt::Debug), so it never runs anything or waits.
+impl fmt::Display for Tensor {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Debug::fmt(self, f)
+    }
+}

@@ -1,0 +1,156 @@
+//! Steps: outputs and updates that are planned and run as one.
+
+use std::sync::Arc;
+
+use super::{Param, Tensor};
+use crate::Result;
+use crate::runtime::{Device, Handle, Origin, Plan, Request, Value};
+
+/// Tensors to compute and parameters to overwrite, in one plan. Optimizers are built on it.
+///
+/// Every tensor in a step sees the parameters as they were before it.
+///
+/// ```
+/// use tightrope::{Device, Param, Step, Tensor, grad};
+///
+/// let device = Device::cpu();
+/// let w = Param::new(Tensor::full(&device, [3], 2.0));
+/// let loss = w.tensor().square().sum(0);
+/// let [dw] = grad(&loss, [&w.tensor()])?;
+/// let outputs = Step::new(&device).output(&loss).update(&w, w.tensor() - dw * 0.25).run()?;
+/// assert_eq!(outputs[0].item::<f32>()?, 12.0);
+/// assert_eq!(w.tensor().to_vec::<f32>()?, [1.0; 3]);
+/// # Ok::<(), tightrope::Error>(())
+/// ```
+#[derive(Clone, Debug)]
+#[must_use = "a step does nothing until it is run"]
+pub struct Step {
+    device: Device,
+    outputs: Vec<Tensor>,
+    updates: Vec<(Param, Tensor)>,
+}
+
+impl Step {
+    /// A step that does nothing yet.
+    pub fn new(device: &Device) -> Self {
+        Self { device: device.clone(), outputs: Vec::new(), updates: Vec::new() }
+    }
+
+    /// Adds a tensor to those that the step returns.
+    ///
+    /// # Panics
+    /// If it is on another device.
+    #[track_caller]
+    pub fn output(mut self, tensor: &Tensor) -> Self {
+        self.assert_owns(tensor);
+        self.outputs.push(tensor.clone());
+        self
+    }
+
+    /// Overwrites `param` with `value`.
+    ///
+    /// # Panics
+    /// If the shape, the type or the device differs, or the step already updates this parameter.
+    #[track_caller]
+    pub fn update(mut self, param: &Param, value: Tensor) -> Self {
+        self.assert_owns(&value);
+        param.assert_accepts("update", &value);
+        let is_new = self.updates.iter().all(|(other, _)| other.identity() != param.identity());
+        assert!(is_new, "update: {param:?} is updated twice in one step");
+        self.updates.push((param.clone(), value));
+        self
+    }
+
+    /// Plans the step without running, loading or allocating anything.
+    ///
+    /// # Errors
+    /// The refusal that running it would give.
+    #[track_caller]
+    pub fn plan(&self) -> Result<Plan> {
+        self.device.dry_run(&self.request(&self.shared_outputs(), Origin::caller()))
+    }
+
+    /// Runs the step, and returns its outputs as values without a recipe.
+    ///
+    /// # Errors
+    /// [`OverBudget`](crate::ErrorKind::OverBudget) and
+    /// [`IndexOutOfRange`](crate::ErrorKind::IndexOutOfRange) come before any update. If the device
+    /// fails after the first, the step's parameters are [`Poisoned`](crate::ErrorKind::Poisoned).
+    #[track_caller]
+    pub fn run(self) -> Result<Vec<Tensor>> {
+        pollster::block_on(self.run_async())
+    }
+
+    /// [`run`](Self::run) without blocking. Dropping the future part-way counts as a failure.
+    #[track_caller]
+    pub fn run_async(self) -> impl Future<Output = Result<Vec<Tensor>>> + Send {
+        let origin = Origin::caller();
+        async move {
+            let shared = self.shared_outputs();
+            let outcome = self.device.run(&self.request(&shared, origin)).await?;
+            let tensor =
+                |value| origin.pin(|| Tensor { node: Handle::of_value(&self.device, value) });
+            for ((param, _), value) in self.updates.iter().zip(outcome.updated) {
+                param.replace(tensor(value));
+            }
+            let mut computed = outcome.outputs.into_iter();
+            Ok(shared
+                .into_iter()
+                .filter_map(|value| value.or_else(|| computed.next()))
+                .map(tensor)
+                .collect())
+        }
+    }
+
+    /// For each output, the value that it has already, unless an update could overwrite that.
+    fn shared_outputs(&self) -> Vec<Option<Arc<Value>>> {
+        self.outputs
+            .iter()
+            .map(|output| output.node.value().filter(|value| value.label.is_none()))
+            .collect()
+    }
+
+    fn request(&self, shared: &[Option<Arc<Value>>], origin: Origin) -> Request {
+        let mut request = Request::outputs(Vec::new(), origin);
+        for (output, value) in self.outputs.iter().zip(shared) {
+            let list = if value.is_some() { &mut request.loads } else { &mut request.outputs };
+            list.push(output.node.clone());
+        }
+        request.updates = self
+            .updates
+            .iter()
+            .map(|(param, value)| (param.tensor().node, value.node.clone()))
+            .collect();
+        request
+    }
+
+    #[track_caller]
+    fn assert_owns(&self, tensor: &Tensor) {
+        let (own, other) = (&self.device, tensor.device());
+        assert!(own == other, "a step on {own} cannot use a tensor of another device, {other}");
+    }
+}
+
+impl Device {
+    /// [`Tensor::eval`] for several tensors in one plan, so that they share their work.
+    #[track_caller]
+    pub fn eval<const N: usize>(&self, tensors: [&Tensor; N]) -> Result<[Tensor; N]> {
+        let mut values = self.step_for(tensors).run()?.into_iter();
+        Ok(tensors.map(|_| values.next().expect("each output has a value")))
+    }
+
+    /// What evaluating `tensors` together would cost. Nothing runs.
+    #[track_caller]
+    pub fn plan<'a>(&self, tensors: impl IntoIterator<Item = &'a Tensor>) -> Result<Plan> {
+        self.step_for(tensors).plan()
+    }
+
+    #[track_caller]
+    pub(crate) fn step_for<'a>(&self, tensors: impl IntoIterator<Item = &'a Tensor>) -> Step {
+        let mut step = Step::new(self);
+        for tensor in tensors {
+            step = step.output(tensor);
+        }
+        step
+    }
+}
