@@ -1,1 +1,155 @@
+//! The planner on graphs made by hand, with no device.
 
+use super::*;
+use crate::graph::{BinaryOp, Costs, DType, Limits, Node, Op, ReduceOp, UnaryOp, Update};
+
+#[derive(Default)]
+struct Builder {
+    graph: Graph,
+    sources: usize,
+}
+
+impl Builder {
+    fn add(&mut self, op: Op, inputs: &[NodeId], shape: &[usize]) -> NodeId {
+        let node = Node { op, inputs: inputs.to_vec(), shape: shape.to_vec(), dtype: DType::F32 };
+        self.graph.nodes.push(node);
+        self.graph.nodes.len() - 1
+    }
+
+    fn source(&mut self, shape: &[usize]) -> NodeId {
+        self.sources += 1;
+        self.add(Op::Source(self.sources - 1), &[], shape)
+    }
+
+    fn plan(&self, limits: Limits, room: u64) -> Plan {
+        plan(&self.graph, &Profile { limits, costs: Costs::CPU, scrub: false }, room).unwrap()
+    }
+}
+
+const ACTIVATION: [usize; 2] = [1, 256];
+const ACTIVATION_BYTES: u64 = 1024;
+
+/// Layers whose results are all needed again in reverse, as in a backward pass. The weight is
+/// updated at the end.
+fn there_and_back(layers: usize) -> Builder {
+    let mut b = Builder::default();
+    let weight = b.source(&[256, 256]);
+    let mut forward = vec![b.source(&ACTIVATION)];
+    for layer in 0..layers {
+        forward.push(b.add(Op::Matmul, &[forward[layer], weight], &ACTIVATION));
+    }
+    let mut back = forward[layers];
+    for &activation in forward.iter().rev().skip(1) {
+        let product = b.add(Op::Binary(BinaryOp::Mul), &[back, activation], &ACTIVATION);
+        back = b.add(Op::Matmul, &[product, weight], &ACTIVATION);
+    }
+    let repeated = b.add(Op::Expand, &[back], &[256, 256]);
+    let value = b.add(Op::Binary(BinaryOp::Sub), &[weight, repeated], &[256, 256]);
+    b.graph.updates.push(Update { target: weight, value });
+    b
+}
+
+fn arena_bytes(plan: &Plan) -> u64 {
+    plan.arena().iter().sum()
+}
+
+#[test]
+fn a_broadcast_expression_fuses_into_its_reduction() {
+    let mut b = Builder::default();
+    let [column, row] = [[200, 1], [1, 300]].map(|shape| {
+        let source = b.source(&shape);
+        b.add(Op::Expand, &[source], &[200, 300])
+    });
+    let [first, duplicate] =
+        [(); 2].map(|()| b.add(Op::Binary(BinaryOp::Sub), &[column, row], &[200, 300]));
+    let square = b.add(Op::Binary(BinaryOp::Mul), &[first, duplicate], &[200, 300]);
+    let sum = b.add(Op::Reduce(ReduceOp::Sum), &[square], &[200, 1]);
+    b.graph.outputs.push(sum);
+    let plan = b.plan(Limits::default(), u64::MAX);
+    assert_eq!((plan.launches.len(), arena_bytes(&plan), plan.flops), (1, 0, 3 * 200 * 300));
+}
+
+#[test]
+fn work_beneath_a_broadcast_is_done_at_the_small_shape() {
+    let mut b = Builder::default();
+    let source = b.source(&[1, 64]);
+    let expanded = b.add(Op::Expand, &[source], &[1000, 64]);
+    let exp = b.add(Op::Unary(UnaryOp::Exp), &[expanded], &[1000, 64]);
+    b.graph.outputs.push(exp);
+    assert_eq!(b.plan(Limits::default(), u64::MAX).flops, 64);
+}
+
+#[test]
+fn a_product_larger_than_the_room_streams_without_recomputation() {
+    let mut b = Builder::default();
+    let factors = [b.source(&[4096, 8]), b.source(&[8, 4096])];
+    let product = b.add(Op::Matmul, &factors, &[4096, 4096]);
+    let greatest = b.add(Op::Reduce(ReduceOp::Max), &[product], &[4096, 1]);
+    let repeated = b.add(Op::Expand, &[greatest], &[4096, 4096]);
+    let shifted = b.add(Op::Binary(BinaryOp::Sub), &[product, repeated], &[4096, 4096]);
+    let sum = b.add(Op::Reduce(ReduceOp::Sum), &[shifted], &[1, 4096]);
+    b.graph.outputs.push(sum);
+    let plan = b.plan(Limits::default(), 1 << 20);
+    assert!(plan.bytes() <= 1 << 20);
+    assert_eq!(plan.recomputed_flops, 0);
+}
+
+#[test]
+fn recomputation_is_spent_only_under_pressure() {
+    let b = there_and_back(64);
+    let ample = b.plan(Limits::default(), u64::MAX);
+    assert_eq!((ample.recomputed_flops, arena_bytes(&ample)), (0, 64 * ACTIVATION_BYTES));
+    assert!(ample.unconstrained);
+
+    let housed = ample.bytes() - arena_bytes(&ample);
+    let tight = b.plan(Limits::default(), housed + 16 * ACTIVATION_BYTES);
+    assert!(arena_bytes(&tight) <= 16 * ACTIVATION_BYTES && !tight.unconstrained);
+    assert_eq!(tight.flops - tight.recomputed_flops, ample.flops);
+    assert!(
+        tight.recomputed_flops <= ample.flops * 3 / 4,
+        "{} of {}",
+        tight.recomputed_flops,
+        ample.flops
+    );
+}
+
+#[test]
+fn the_smallest_plan_does_not_depend_on_the_room() {
+    let b = there_and_back(16);
+    let least = b.plan(Limits::default(), 0).bytes();
+    assert_eq!(b.plan(Limits::default(), 1000).bytes(), least);
+    for room in (least..least + 20_000).step_by(700) {
+        assert!(b.plan(Limits::default(), room).bytes() <= room);
+    }
+}
+
+#[test]
+fn the_verifier_rejects_corrupted_plans() {
+    let limits = Limits::default();
+    let good = there_and_back(4).plan(limits, u64::MAX);
+    let rejects = |fault: &str, corrupt: fn(&mut Plan)| {
+        let mut plan = good.clone();
+        corrupt(&mut plan);
+        let verdict = verify::verify(&plan, &limits).unwrap_err();
+        assert!(verdict.contains(fault), "{verdict}");
+    };
+    rejects("does not hold its input", |plan| {
+        plan.launches.swap(0, 1);
+        plan.purposes.swap(0, 1);
+    });
+    rejects("does not hold its input", |plan| {
+        plan.launches[2].bindings[0] = plan.launches[0].bindings[0]
+    });
+    rejects("overlapping", |plan| plan.launches[1].bindings[0] = plan.launches[1].bindings[1]);
+    rejects("reaches outside", |plan| plan.launches[0].accesses[2].offset += 1);
+    rejects("accumulates into", |plan| plan.launches[0].accumulate = true);
+    rejects("misstates the size", |plan| plan.buffers[0] += 256);
+    rejects("outside its buffer", |plan| plan.buffers[0] -= 256);
+    rejects("before the indices are checked", |plan| plan.first_update += 1);
+    rejects("unfinished", |plan| drop(plan.launches.pop()));
+    rejects("overwrites its input", |plan| {
+        let update = plan.launches.last_mut().unwrap();
+        update.accesses[1].strides.reverse();
+    });
+    assert!(verify::verify(&good, &Limits::tiny()).unwrap_err().contains("too large a binding"));
+}

@@ -1,0 +1,105 @@
+//! The budget is hard, the peak is known, and a refusal changes nothing.
+
+use tightrope::models::{Gpt2, Gpt2Config};
+use tightrope::nn::{Linear, Module};
+use tightrope::optim::AdamW;
+use tightrope::{Device, DeviceKind, ErrorKind, Plan, Result, Tensor};
+
+use crate::support::*;
+
+fn mlp(device: &Device) -> Vec<Linear> {
+    (0..8).map(|_| Linear::new(device, 16, 16)).collect()
+}
+
+fn mlp_loss(layers: &[Linear], rows: usize) -> Tensor {
+    let x = Tensor::from_fn(layers[0].weight.tensor().device(), [rows, 16], |at| (at as f32).sin());
+    layers.iter().fold(x, |x, layer| layer.forward(&x).tanh()).square().mean(..)
+}
+
+#[test]
+fn every_accepted_budget_holds_and_all_above_the_suggestion_are_accepted() {
+    let step = |budget: u64| -> Result<f32> {
+        let device = with_budget(DeviceKind::Cpu, budget);
+        let layers = mlp(&device);
+        let mut optimizer = AdamW::new(&layers);
+        let planned = optimizer.plan(|| mlp_loss(&layers, 512))?.peak_bytes();
+        let loss = optimizer.step(|| mlp_loss(&layers, 512))?.item()?;
+        assert_eq!(device.memory().peak_bytes, planned);
+        assert!(planned <= budget);
+        Ok(loss)
+    };
+    let (expected, suggested) =
+        (step(1 << 30).unwrap(), step(0).unwrap_err().fits_in_bytes().unwrap());
+    assert!(
+        suggested < 128 << 10,
+        "eight activations alone are 256 KiB, and it suggests {suggested}"
+    );
+    for budget in (20_000..450_000).step_by(9_973).chain([suggested]) {
+        match step(budget) {
+            Ok(loss) => assert_close(&[loss], &[expected], 1e-5),
+            Err(error) => {
+                assert!(budget < suggested && error.fits_in_bytes() == Some(suggested), "{error}")
+            }
+        }
+    }
+}
+
+#[test]
+fn a_refusal_names_the_holders_and_changes_nothing() {
+    for &kind in kinds() {
+        let device = with_budget(kind, 2 << 20);
+        let layers = mlp(&device);
+        let mut optimizer = AdamW::new(&layers);
+        optimizer.step(|| mlp_loss(&layers, 4)).map(drop).unwrap();
+        let weights =
+            || layers.params().iter().map(|param| values(&param.tensor())).collect::<Vec<_>>();
+        let before = (weights(), device.memory());
+
+        let error = optimizer.step(|| mlp_loss(&layers, 1 << 16)).unwrap_err();
+        assert_eq!(error.kind(), ErrorKind::OverBudget);
+        let message = error.to_string();
+        assert!(message.contains("f32[65536, 16] from tests/library/budget.rs:"), "{message}");
+        assert_eq!((weights(), device.memory()), before);
+        optimizer.step(|| mlp_loss(&layers, 4)).map(drop).unwrap();
+    }
+}
+
+#[test]
+fn tensors_that_the_step_does_not_use_count_against_the_budget() {
+    let device = with_budget(DeviceKind::Cpu, 1 << 20);
+    let half = || Tensor::ones(&device, [140 << 10]).eval();
+    let held = half().unwrap();
+    assert!(half().unwrap_err().to_string().contains("other tensors"));
+    drop(held);
+    assert_eq!(half().unwrap().numel(), 140 << 10);
+}
+
+/// Planning allocates nothing, so full-size models are cheap to check.
+fn plan_distilgpt2(kind: DeviceKind, mib: u64) -> Result<Plan> {
+    let device = with_budget(kind, mib << 20);
+    let model = Gpt2::new(&device, Gpt2Config::from_json(r#"{"n_layer": 6}"#)?.with_dropout(0.0))?;
+    let [x, y] = [0, 1].map(|token| Tensor::from_vec(&device, vec![token; 2048], [4, 512]));
+    let plan = AdamW::new(&model).plan(|| model.loss(&x, &y));
+    assert_eq!(device.memory().peak_bytes, 0);
+    plan
+}
+
+#[test]
+fn distilgpt2_plans_into_1200_mib_with_little_recomputation() {
+    for &kind in kinds() {
+        let [ample, tight] = [8192, 1200].map(|mib| plan_distilgpt2(kind, mib).unwrap());
+        assert!(tight.peak_bytes() <= 1200 << 20);
+        assert!(tight.flops() as f64 <= 1.2 * ample.flops() as f64, "{kind}: {tight}\n{ample}");
+        assert_eq!(tight.uploaded_bytes(), 2 * 2048 * 4);
+    }
+}
+
+#[test]
+fn a_tensor_past_32_bit_offsets_is_cut_up() {
+    let device = with_budget(DeviceKind::Cpu, 32 << 30);
+    let x = Tensor::from_fn(&device, [65_537, 32_768], |_| 1.0);
+    // The verifier has checked every launch's 32-bit addresses against its bindings.
+    let plan = device.plan([&x.t().sum(1), &(&x * 2.0)]).unwrap();
+    assert!(plan.peak_bytes() < 2 * 4 * 65_537 * 32_768 + (1 << 20));
+    assert!(plan.launches() > 256);
+}

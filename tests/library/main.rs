@@ -1,0 +1,15 @@
+//! Tests of the public API and the command, in one binary so that they link once.
+
+#[path = "../support/mod.rs"]
+mod support;
+
+mod budget;
+#[cfg(feature = "cli")]
+mod command;
+mod devices;
+mod files;
+mod graph;
+mod mistakes;
+#[cfg(all(feature = "cuda", target_os = "linux"))]
+mod simulator;
+mod training;

@@ -1,0 +1,41 @@
+// What a kernel may assume of CUDA C, for g++. It is put in front of the unchanged source.
+
+#define __device__
+#define __global__
+#define __forceinline__ inline
+#define __launch_bounds__(threads)
+// Blocks run one after another, so they can all use one copy.
+#define __shared__ static
+
+struct Index {
+    unsigned x, y, z;
+};
+
+// The driver sets these before it runs or resumes a thread.
+extern "C" {
+Index threadIdx, blockIdx;
+void (*simulated_barrier)();
+}
+
+inline void __syncthreads() { simulated_barrier(); }
+
+inline float __uint_as_float(unsigned word) { return __builtin_bit_cast(float, word); }
+inline unsigned __float_as_uint(float x) { return __builtin_bit_cast(unsigned, x); }
+
+inline int __float2int_rz(float x) {
+    return x >= 0x1p31f ? 0x7fffffff : x <= -0x1p31f ? -0x7fffffff - 1 : static_cast<int>(x);
+}
+
+extern "C" {
+float fabsf(float), expf(float), logf(float), log1pf(float), sqrtf(float), tanhf(float);
+float sinf(float), cosf(float), erff(float), floorf(float), powf(float, float);
+}
+
+inline float rsqrtf(float x) { return 1.0f / sqrtf(x); }
+
+// Calls a kernel with the bytes of its one parameter, as `cuLaunchKernel` does.
+template <typename Parameter> inline void simulated_call(void (*kernel)(Parameter), void** parameters) {
+    Parameter parameter;
+    __builtin_memcpy(&parameter, parameters[0], sizeof parameter);
+    kernel(parameter);
+}

@@ -1,0 +1,299 @@
+// A stand-in for libcuda that runs kernels on the host. It shows that the backend and the kernels
+// have the right logic, and says nothing about speed or real hardware.
+//
+// Each thread of a block is a fiber that yields at `__syncthreads`. Every access to device memory
+// is checked against the live allocations, and new memory is full of NaN. A fault is sticky, as on
+// a GPU, but only for the context that caused it: each `cuDevicePrimaryCtxRetain` makes a new one,
+// so that tests in one process do not disturb each other.
+
+#include <dlfcn.h>
+#include <setjmp.h>
+#include <sys/mman.h>
+#include <ucontext.h>
+
+#include <cstdint>
+#include <cstdio>
+#include <cstring>
+#include <mutex>
+#include <vector>
+
+namespace {
+
+enum Result {
+    SUCCESS = 0,
+    INVALID_VALUE = 1,
+    OUT_OF_MEMORY = 2,
+    INVALID_DEVICE = 101,
+    INVALID_IMAGE = 200,
+    INVALID_CONTEXT = 201,
+    NOT_FOUND = 500,
+    ILLEGAL_ADDRESS = 700,
+    MISALIGNED_ADDRESS = 716,
+    LAUNCH_FAILED = 719,
+};
+
+constexpr size_t GIB = size_t{1} << 30, PAGE = 4096;
+constexpr size_t CAPACITY = 8 * GIB;
+// Addresses are never reused, so a dangling pointer always faults. A margin at each end holds
+// whatever a 32-bit offset can reach.
+constexpr size_t MARGIN = 16 * GIB, ADDRESS_SPACE = 256 * GIB;
+
+struct Context {
+    Result fault = SUCCESS;
+    // The launches left until a fault is injected, or negative.
+    long healthy_launches = -1;
+};
+
+struct Index {
+    unsigned x, y, z;
+};
+
+struct Module {
+    void* library;
+    void (*entry)(void**);
+    Index *thread, *block;
+    bool has_barriers;
+};
+
+template <typename T> T* reserve(size_t count) {
+    const int flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
+    return static_cast<T*>(mmap(nullptr, count * sizeof(T), PROT_READ | PROT_WRITE, flags, -1, 0));
+}
+
+std::mutex driver_lock;
+thread_local Context* current = nullptr;
+
+char* const memory = reserve<char>(ADDRESS_SPACE);
+// For each page, the offset at which its allocation ends, or zero.
+size_t* const allocation_ends = reserve<size_t>(ADDRESS_SPACE / PAGE);
+size_t next_offset = MARGIN, used_bytes = 0;
+
+size_t offset_of(uintptr_t address) { return address - reinterpret_cast<uintptr_t>(memory); }
+
+bool is_allocated(uintptr_t address, size_t bytes) {
+    const size_t offset = offset_of(address);
+    return offset < ADDRESS_SPACE && offset + bytes <= allocation_ends[offset / PAGE];
+}
+
+// Anything outside device memory is a local variable or shared memory.
+void check_access(uintptr_t address, size_t bytes) {
+    if (offset_of(address) >= ADDRESS_SPACE) return;
+    if (!is_allocated(address, bytes)) current->fault = ILLEGAL_ADDRESS;
+    else if (bytes <= 16 && address % bytes != 0) current->fault = MISALIGNED_ADDRESS;
+}
+
+template <typename Call> Result in_context(Call call) {
+    const std::lock_guard guard(driver_lock);
+    return !current ? INVALID_CONTEXT : current->fault != SUCCESS ? current->fault : call();
+}
+
+// Fibers start once through `makecontext`, and then switch with `_longjmp`, which is far cheaper.
+namespace fibers {
+
+constexpr size_t MOST = 1024, STACK_BYTES = 64 << 10;
+
+struct Fiber {
+    jmp_buf resume;
+    bool started, finished;
+};
+
+Fiber all[MOST], *running;
+jmp_buf scheduler;
+char* const stacks = reserve<char>(MOST * STACK_BYTES);
+const Module* module;
+void** parameters;
+
+void yield() {
+    if (!_setjmp(running->resume)) _longjmp(scheduler, 1);
+}
+
+void run_kernels() {
+    for (;;) {
+        module->entry(parameters);
+        running->finished = true;
+        yield();
+    }
+}
+
+[[gnu::noinline]] void resume(unsigned thread) {
+    *module->thread = {thread, 0, 0};
+    running = &all[thread];
+    if (_setjmp(scheduler)) return;
+    if (running->started) _longjmp(running->resume, 1);
+    running->started = true;
+    static ucontext_t start;
+    getcontext(&start);
+    start.uc_stack = {stacks + (running - all) * STACK_BYTES, 0, STACK_BYTES};
+    makecontext(&start, run_kernels, 0);
+    setcontext(&start);
+}
+
+// Threads take turns in both directions, so that a missing barrier shows in one of them.
+void run_block(unsigned threads, bool backwards) {
+    for (unsigned thread = 0; thread < threads; thread++) all[thread].finished = false;
+    for (unsigned finished = 0; finished == 0;) {
+        for (unsigned turn = 0; turn < threads; turn++) {
+            resume(backwards ? threads - 1 - turn : turn);
+            finished += running->finished;
+        }
+        if (finished != 0 && finished != threads) {
+            // Only some threads reached a barrier. The others' stacks are abandoned.
+            current->fault = LAUNCH_FAILED;
+            for (Fiber& fiber : all) fiber.started = false;
+        }
+    }
+}
+
+}  // namespace fibers
+
+}  // namespace
+
+extern "C" {
+
+#define CHECK(bytes)                                                                   \
+    void __asan_load##bytes##_noabort(uintptr_t at) { check_access(at, bytes); }       \
+    void __asan_store##bytes##_noabort(uintptr_t at) { check_access(at, bytes); }
+CHECK(1) CHECK(2) CHECK(4) CHECK(8) CHECK(16)
+void __asan_loadN_noabort(uintptr_t at, size_t bytes) { check_access(at, bytes); }
+void __asan_storeN_noabort(uintptr_t at, size_t bytes) { check_access(at, bytes); }
+
+// Makes the calling thread's context fail after this many more launches.
+void simulated_fail_after(long launches) { current->healthy_launches = launches; }
+
+Result cuInit(unsigned) { return memory == MAP_FAILED ? OUT_OF_MEMORY : SUCCESS; }
+
+Result cuDeviceGet(int* device, int ordinal) {
+    *device = 0;
+    return ordinal == 0 ? SUCCESS : INVALID_DEVICE;
+}
+
+Result cuDeviceGetName(char* name, int size, int) {
+    std::snprintf(name, size, "simulated driver");
+    return SUCCESS;
+}
+
+Result cuDeviceGetAttribute(int* value, int attribute, int) {
+    constexpr int COMPUTE_CAPABILITY_MAJOR = 75, COMPUTE_CAPABILITY_MINOR = 76;
+    *value = attribute == COMPUTE_CAPABILITY_MAJOR ? 9 : 0;
+    return attribute == COMPUTE_CAPABILITY_MAJOR || attribute == COMPUTE_CAPABILITY_MINOR ? SUCCESS : INVALID_VALUE;
+}
+
+Result cuDevicePrimaryCtxRetain(Context** context, int) {
+    *context = new Context;
+    return SUCCESS;
+}
+
+Result cuDevicePrimaryCtxRelease_v2(int) { return SUCCESS; }
+
+Result cuCtxSetCurrent(Context* context) {
+    current = context;
+    return SUCCESS;
+}
+
+Result cuCtxSynchronize() {
+    return in_context([] { return SUCCESS; });
+}
+
+Result cuMemGetInfo_v2(size_t* free, size_t* total) {
+    return in_context([&] {
+        *free = CAPACITY - used_bytes;
+        *total = CAPACITY;
+        return SUCCESS;
+    });
+}
+
+Result cuMemAlloc_v2(char** pointer, size_t bytes) {
+    return in_context([&] {
+        if (bytes == 0) return INVALID_VALUE;
+        if (bytes > CAPACITY - used_bytes || next_offset + bytes > ADDRESS_SPACE - MARGIN) return OUT_OF_MEMORY;
+        const size_t end = next_offset + bytes;
+        *pointer = static_cast<char*>(std::memset(memory + next_offset, 0xff, bytes));
+        for (; next_offset < end; next_offset += PAGE) allocation_ends[next_offset / PAGE] = end;
+        next_offset += 16 * PAGE;
+        used_bytes += bytes;
+        return SUCCESS;
+    });
+}
+
+Result cuMemFree_v2(uintptr_t pointer) {
+    return in_context([&] {
+        if (pointer % PAGE != 0 || !is_allocated(pointer, 1) || is_allocated(pointer - PAGE, 1)) return INVALID_VALUE;
+        const size_t start = offset_of(pointer), end = allocation_ends[start / PAGE];
+        for (size_t offset = start; offset < end; offset += PAGE) allocation_ends[offset / PAGE] = 0;
+        madvise(memory + start, end - start, MADV_DONTNEED);
+        used_bytes -= end - start;
+        return SUCCESS;
+    });
+}
+
+Result cuMemcpyHtoD_v2(uintptr_t to, const void* from, size_t bytes) {
+    return in_context([&] {
+        if (!is_allocated(to, bytes)) return INVALID_VALUE;
+        std::memcpy(reinterpret_cast<void*>(to), from, bytes);
+        return SUCCESS;
+    });
+}
+
+Result cuMemcpyDtoH_v2(void* to, uintptr_t from, size_t bytes) {
+    return in_context([&] {
+        if (!is_allocated(from, bytes)) return INVALID_VALUE;
+        std::memcpy(to, reinterpret_cast<void*>(from), bytes);
+        return SUCCESS;
+    });
+}
+
+Result cuModuleLoadData(Module** module, const char* image) {
+    return in_context([&] {
+        void* library = dlopen(image, RTLD_NOW | RTLD_LOCAL);
+        if (!library) return INVALID_IMAGE;
+        *static_cast<void (**)()>(dlsym(library, "simulated_barrier")) = fibers::yield;
+        *module = new Module{
+            library,
+            reinterpret_cast<void (*)(void**)>(dlsym(library, "simulated_entry")),
+            static_cast<Index*>(dlsym(library, "threadIdx")),
+            static_cast<Index*>(dlsym(library, "blockIdx")),
+            *static_cast<bool*>(dlsym(library, "simulated_has_barriers")),
+        };
+        return SUCCESS;
+    });
+}
+
+Result cuModuleUnload(Module* module) {
+    return in_context([&] {
+        dlclose(module->library);
+        delete module;
+        return SUCCESS;
+    });
+}
+
+Result cuModuleGetFunction(Module** function, Module* module, const char* name) {
+    *function = module;
+    return dlsym(module->library, name) ? SUCCESS : NOT_FOUND;
+}
+
+// As on a GPU, a kernel's fault is reported by a later call.
+Result cuLaunchKernel(Module* function, unsigned blocks, unsigned grid_y, unsigned grid_z, unsigned threads,
+                      unsigned block_y, unsigned block_z, unsigned shared_bytes, void* stream,
+                      void** parameters, void** extra) {
+    return in_context([&] {
+        const bool is_plain = grid_y * grid_z * block_y * block_z == 1 && !shared_bytes && !stream && !extra;
+        if (!is_plain || blocks == 0 || blocks > INT32_MAX || threads == 0 || threads > fibers::MOST) return INVALID_VALUE;
+        if (current->healthy_launches-- == 0) current->fault = LAUNCH_FAILED;
+        fibers::module = function;
+        fibers::parameters = parameters;
+        static unsigned blocks_run = 0;
+        for (unsigned block = 0; block < blocks && current->fault == SUCCESS; block++) {
+            *function->block = {block, 0, 0};
+            if (function->has_barriers) {
+                fibers::run_block(threads, blocks_run++ % 2);
+                continue;
+            }
+            for (unsigned thread = 0; thread < threads; thread++) {
+                *function->thread = {thread, 0, 0};
+                function->entry(parameters);
+            }
+        }
+        return SUCCESS;
+    });
+}
+}

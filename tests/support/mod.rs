@@ -1,0 +1,96 @@
+//! What the test binaries share: the devices, and comparisons.
+
+#![allow(dead_code, reason = "each test binary uses a part")]
+
+pub mod simulated_cuda;
+
+use std::io::Write;
+use std::sync::OnceLock;
+
+use tightrope::{Bytes, Device, DeviceBuilder, DeviceKind, Limits, Tensor};
+
+/// Says that something is absent, past the test runner's capture. Under CI that is a failure.
+pub fn skip(name: &str, why: impl std::fmt::Display) {
+    assert!(std::env::var_os("TIGHTROPE_NO_SKIP").is_none(), "{name} may not be skipped: {why}");
+    writeln!(std::io::stderr(), "{name}: skipped ({why})").unwrap();
+}
+
+/// Whether `cuda` is the simulated driver. `TIGHTROPE_CUDA=real` tests an NVIDIA GPU instead.
+pub fn cuda_is_simulated() -> bool {
+    std::env::var("TIGHTROPE_CUDA").map_or(true, |value| value != "real")
+}
+
+/// The kinds of device that are here, the CPU first.
+pub fn kinds() -> &'static [DeviceKind] {
+    static KINDS: OnceLock<Vec<DeviceKind>> = OnceLock::new();
+    KINDS.get_or_init(|| {
+        let open = |kind| {
+            if kind == DeviceKind::Cuda && cuda_is_simulated() {
+                simulated_cuda::load().map_err(String::clone)?;
+            }
+            on(kind).open().map_err(|error| error.to_string())
+        };
+        let kinds = DeviceKind::ALL.iter().rev().copied();
+        kinds
+            .filter(|&kind| open(kind).map_err(|why| skip(&kind.to_string(), why)).is_ok())
+            .collect()
+    })
+}
+
+pub fn on(kind: DeviceKind) -> DeviceBuilder {
+    Device::builder().kind(kind)
+}
+
+/// A device on which tiny tensors meet every limit, and dead memory is NaN.
+pub fn shrunken(kind: DeviceKind) -> DeviceBuilder {
+    on(kind).limits(Limits::tiny()).scrub_freed_memory(true)
+}
+
+pub fn with_budget(kind: DeviceKind, bytes: u64) -> Device {
+    on(kind).budget(Bytes::new(bytes)).open().unwrap()
+}
+
+/// Each kind of device, as it is and shrunken.
+pub fn devices() -> impl Iterator<Item = Device> {
+    let builders = kinds().iter().flat_map(|&kind| [on(kind), shrunken(kind)]);
+    builders
+        .map(|builder| builder.open().unwrap())
+        .inspect(|device| println!("on {device}, {:?}", device.limits()))
+}
+
+pub fn floats(device: &Device, data: &[f32], shape: impl AsRef<[usize]>) -> Tensor {
+    Tensor::from_vec(device, data.to_vec(), shape)
+}
+
+pub fn integers(device: &Device, data: &[i32], shape: impl AsRef<[usize]>) -> Tensor {
+    Tensor::from_vec(device, data.to_vec(), shape)
+}
+
+#[track_caller]
+pub fn values(tensor: &Tensor) -> Vec<f32> {
+    tensor.to_vec().unwrap()
+}
+
+/// The first element that differs by more than `relative` times its own size plus the typical size,
+/// and then by `absolute`. NaN never passes.
+pub fn mismatch(got: &[f32], want: &[f32], relative: f32, absolute: f32) -> Option<String> {
+    if got.len() != want.len() {
+        return Some(format!("{} elements instead of {}", got.len(), want.len()));
+    }
+    let finite = want.iter().filter(|x| x.is_finite()).map(|&x| f64::from(x).powi(2));
+    let typical = (finite.sum::<f64>() / want.len().max(1) as f64).sqrt() as f32;
+    let passes = |got: f32, want: f32| {
+        got == want
+            || (want.is_finite()
+                && (got - want).abs() <= relative * (want.abs() + typical) + absolute)
+    };
+    let at = (0..got.len()).find(|&at| !passes(got[at], want[at]))?;
+    Some(format!("element {at} is {} instead of {}", got[at], want[at]))
+}
+
+#[track_caller]
+pub fn assert_close(got: &[f32], want: &[f32], relative: f32) {
+    if let Some(difference) = mismatch(got, want, relative, 1e-7) {
+        panic!("{difference}");
+    }
+}

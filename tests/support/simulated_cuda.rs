@@ -1,0 +1,84 @@
+//! Builds the simulated driver in `tests/simulated_cuda`, and loads it in place of NVIDIA's.
+//!
+//! The loader matches a library that is already loaded by its name, so the unchanged backend finds
+//! these two when it asks for `libcuda.so` and `libnvrtc.so`.
+
+use std::ffi::{CString, c_char};
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::path::Path;
+use std::process::Command;
+use std::sync::OnceLock;
+
+use libloading::Library;
+
+const FILES: [(&str, &str); 3] = [
+    ("driver.cpp", include_str!("../simulated_cuda/driver.cpp")),
+    ("nvrtc.cpp", include_str!("../simulated_cuda/nvrtc.cpp")),
+    ("device.h", include_str!("../simulated_cuda/device.h")),
+];
+
+pub struct Simulator {
+    pub driver: Library,
+    _nvrtc: Library,
+}
+
+pub fn load() -> Result<&'static Simulator, &'static String> {
+    static SIMULATOR: OnceLock<Result<Simulator, String>> = OnceLock::new();
+    SIMULATOR.get_or_init(build_and_load).as_ref()
+}
+
+fn build_and_load() -> Result<Simulator, String> {
+    if !cfg!(target_os = "linux") || Command::new("g++").arg("--version").output().is_err() {
+        return Err("the simulated driver needs Linux and g++".into());
+    }
+    let mut hasher = DefaultHasher::new();
+    FILES.hash(&mut hasher);
+    let directory =
+        Path::new(env!("CARGO_TARGET_TMPDIR")).join(format!("cuda-{:x}", hasher.finish()));
+    std::fs::create_dir_all(&directory).unwrap();
+    let lock = std::fs::File::create(directory.join("lock")).unwrap();
+    lock.lock().unwrap();
+    if !directory.join("built").exists() {
+        for (name, text) in FILES {
+            std::fs::write(directory.join(name), text).unwrap();
+        }
+        for (source, library) in [("driver.cpp", "libcuda.so"), ("nvrtc.cpp", "libnvrtc.so")] {
+            // A fortified `longjmp` refuses to switch stacks.
+            let status = Command::new("g++")
+                .args([
+                    "-std=c++20",
+                    "-O2",
+                    "-Wall",
+                    "-Wextra",
+                    "-shared",
+                    "-fPIC",
+                    "-U_FORTIFY_SOURCE",
+                ])
+                .args([source, &format!("-Wl,-soname,{library}"), "-ldl", "-o", library])
+                .current_dir(&directory)
+                .status();
+            assert!(status.unwrap().success(), "{source} does not compile");
+        }
+        std::fs::write(directory.join("built"), "").unwrap();
+    }
+
+    let directory_text = CString::new(directory.to_str().unwrap()).unwrap();
+    let real_names = std::env::var("TIGHTROPE_NVRTC")
+        .map_or(vec!["libnvrtc.so.13".into(), "libnvrtc.so.12".into()], |path| vec![path]);
+    // SAFETY: these are the libraries just built, and that is the signature in `nvrtc.cpp`.
+    unsafe {
+        let [driver, nvrtc] =
+            ["libcuda.so", "libnvrtc.so"].map(|name| Library::new(directory.join(name)).unwrap());
+        let configure: libloading::Symbol<extern "C" fn(*const c_char, *const c_char) -> bool> =
+            nvrtc.get(b"simulated_configure").unwrap();
+        let found =
+            |name: String| configure(directory_text.as_ptr(), CString::new(name).unwrap().as_ptr());
+        if !real_names.into_iter().any(found) {
+            super::skip(
+                "nvrtc",
+                "it is not installed, so CUDA kernels are built only for the simulator",
+            );
+        }
+        Ok(Simulator { driver, _nvrtc: nvrtc })
+    }
+}
