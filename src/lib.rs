@@ -41,5 +41,6 @@ pub use error::{Error, ErrorKind, Result};
 pub use graph::{DType, Element, Limits};
 pub use runtime::{Counters, Device, DeviceBuilder, Holder, Memory, Plan, Role};
 pub use tensor::{
-    Attention, Axes, CrossEntropy, Integer, Operand, Param, Reduction, Step, Tensor, grad,
+    Attention, Axes, Conv, CrossEntropy, Integer, Operand, Param, PerAxis, Pool, Reduction, Step,
+    Tensor, grad,
 };

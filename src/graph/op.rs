@@ -36,6 +36,14 @@ pub(crate) enum Op {
         start: usize,
         step: isize,
     },
+    /// Element `i` along `axis` is the input's `start + i + slope * j`, where `j` is the position
+    /// along `by`. Sliding windows, their gradient, and diagonals are made of this.
+    Shear {
+        axis: usize,
+        by: usize,
+        start: usize,
+        slope: isize,
+    },
     /// Surrounds the input with zeros along `axis`.
     Pad {
         axis: usize,
@@ -54,7 +62,8 @@ pub(crate) enum Op {
     },
     /// Combines the input along the axes that the node has at length one.
     Reduce(ReduceOp),
-    /// `[.., m, k]` times `[.., k, n]`, with equal leading axes.
+    /// `[.., m, k]` times `[.., k, n]`, with equal leading axes. Those that the node has at length
+    /// one are summed.
     Matmul,
 }
 
@@ -66,7 +75,14 @@ impl Op {
 
     /// Whether the node only addresses its input differently.
     pub fn is_view(&self) -> bool {
-        matches!(self, Self::Reshape | Self::Permute(_) | Self::Expand | Self::Slice { .. })
+        matches!(
+            self,
+            Self::Reshape
+                | Self::Permute(_)
+                | Self::Expand
+                | Self::Slice { .. }
+                | Self::Shear { .. }
+        )
     }
 
     /// Whether all elements are equal and read no memory.
@@ -77,12 +93,16 @@ impl Op {
 
 /// How an [`Op::Alias`] is differentiated with respect to its second input. Each rule needs less
 /// memory, or is more exact, than differentiating the composite that computes the value.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Derivative {
     /// No gradient passes, and there is no second input.
     None,
     Softmax {
         axis: usize,
+    },
+    /// Undilated windows over the second input's last axes, at these strides.
+    Windows {
+        strides: Vec<usize>,
     },
 }
 

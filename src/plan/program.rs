@@ -149,6 +149,11 @@ impl Operation {
         self.kind == KernelKind::Matmul && axis + 3 >= self.extents.len()
     }
 
+    /// Whether points along `axis` add to one result. For a product, batch axes may as well.
+    pub fn is_summed_axis(&self, axis: usize) -> bool {
+        axis >= self.parallel || self.accesses[RESULT].strides[axis] == 0
+    }
+
     /// Drops axes of length one, and joins neighbours that every access walks as one.
     pub fn coalesce(&mut self) {
         let mut inner: Option<usize> = None;

@@ -12,6 +12,10 @@ use crate::graph::{BinaryOp, DType, Graph, Node, NodeId, Op, ReduceOp, UnaryOp, 
 /// How deep one rewrite may follow its inputs. It keeps the recursion bounded on any graph.
 const MAX_DEPTH: usize = 24;
 
+/// A product that sums its batch takes a launch for each matrix, which is worth it from this many
+/// multiplications on.
+const MIN_SUMMED_PRODUCT: usize = 1 << 18;
+
 /// The word that an index check gives when every index is in range. Any other is an offender.
 pub(crate) const INDICES_IN_RANGE: u32 = i32::MIN.cast_unsigned();
 
@@ -61,16 +65,13 @@ pub(super) fn simplify(original: &Graph) -> Simplified {
                 rewriter.out.checks.push(IndexCheck { origin: id, axis_length });
             }
         }
-        // A product that only its transpose uses is computed transposed, which saves a copy.
-        let transposed_product = matches!(&node.op, Op::Permute(order)
-            if users[node.inputs[0]] == 1
-                && rewriter.node(inputs[0]).op == Op::Matmul
-                && *order == shape::transposition(order.len()));
-        renamed.push(if transposed_product {
-            rewriter.transposed_product(inputs[0])
-        } else {
-            rewriter.add(node.op.clone(), &inputs, &node.shape, node.dtype)
-        });
+        let is_only_user = matches!(node.inputs[..], [input] if users[input] == 1);
+        let absorbed = is_only_user.then(|| rewriter.absorb_into_product(node, inputs[0]));
+        renamed.push(
+            absorbed
+                .flatten()
+                .unwrap_or_else(|| rewriter.add(node.op.clone(), &inputs, &node.shape, node.dtype)),
+        );
     }
 
     let mut simplified = rewriter.out;
@@ -127,12 +128,27 @@ impl Rewriter {
         self.unary(Op::Permute(order.to_vec()), input, &shape)
     }
 
-    fn transposed_product(&mut self, product: NodeId) -> NodeId {
-        let Node { inputs, shape, dtype, .. } = self.node(product).clone();
-        let order = shape::transposition(shape.len());
-        let factors = [self.permute(inputs[1], &order), self.permute(inputs[0], &order)];
-        let shape: Vec<usize> = order.iter().map(|&axis| shape[axis]).collect();
-        self.add(Op::Matmul, &factors, &shape, dtype)
+    /// Has a product compute its own transpose, or its own sum over the batch, so that the plain
+    /// product is never stored.
+    fn absorb_into_product(&mut self, user: &Node, product: NodeId) -> Option<NodeId> {
+        let Node { op: Op::Matmul, inputs, shape, dtype } = self.node(product).clone() else {
+            return None;
+        };
+        let matrix = &shape[shape.len() - 2..];
+        let depth = self.node(inputs[0]).shape[shape.len() - 1];
+        let factors = match &user.op {
+            Op::Permute(order) if *order == shape::transposition(shape.len()) => {
+                vec![self.permute(inputs[1], order), self.permute(inputs[0], order)]
+            }
+            Op::Reduce(ReduceOp::Sum)
+                if user.shape.ends_with(matrix)
+                    && (matrix[0] * matrix[1]).saturating_mul(depth) >= MIN_SUMMED_PRODUCT =>
+            {
+                inputs
+            }
+            _ => return None,
+        };
+        Some(self.add(Op::Matmul, &factors, &user.shape, dtype))
     }
 
     /// A scalar that is [`INDICES_IN_RANGE`], or else the largest index that is not.
@@ -157,7 +173,7 @@ impl Rewriter {
         let Node { op, inputs, shape, dtype } = node;
         let &first = inputs.first()?;
         if *op == Op::Transient {
-            self.out.transient.insert(self.beneath_views(first));
+            self.mark_transient(first);
         }
         if matches!(op, Op::Alias(_) | Op::Transient) {
             return Some(first);
@@ -201,12 +217,11 @@ impl Rewriter {
         }
     }
 
-    /// The node that holds all the elements that this one shows.
-    fn beneath_views(&self, mut id: NodeId) -> NodeId {
-        while matches!(self.node(id).op, Op::Reshape | Op::Permute(_) | Op::Expand) {
-            id = self.node(id).inputs[0];
-        }
-        id
+    /// A reshape and its input have the same bytes, and fusion may store either.
+    fn mark_transient(&mut self, id: NodeId) {
+        let id = self.unexpanded(id);
+        let reshaped = (self.node(id).op == Op::Reshape).then(|| self.node(id).inputs[0]);
+        self.out.transient.extend([id].into_iter().chain(reshaped));
     }
 
     fn unexpanded(&self, id: NodeId) -> NodeId {
@@ -249,6 +264,21 @@ impl Rewriter {
                 let table_shape = with_axis(&small, *axis, self.node(inputs[0]).shape[*axis]);
                 let inputs = [self.shrink(inputs[0], &table_shape), self.shrink(inputs[1], &small)];
                 self.add(op.clone(), &inputs, &small, *dtype)
+            }
+            Op::Reduce(reduce) if expanded => {
+                let small: Vec<usize> =
+                    varying[0].iter().zip(shape).map(|(a, b)| *a.min(b)).collect();
+                let whole = &self.node(inputs[0]).shape;
+                let repeated =
+                    (0..shape.len()).filter(|&axis| varying[0][axis] == 1 && shape[axis] == 1);
+                let repeats: usize = repeated.map(|axis| whole[axis]).product();
+                let once = self.unary(op.clone(), self.unexpanded(inputs[0]), &small);
+                if *reduce == ReduceOp::Sum && repeats > 1 {
+                    let count = self.add(Op::Size(repeats), &[], &small, *dtype);
+                    self.add(Op::Binary(BinaryOp::Mul), &[once, count], &small, *dtype)
+                } else {
+                    once
+                }
             }
             Op::Permute(order) if expanded => self.permute(self.unexpanded(inputs[0]), order),
             Op::Slice { axis, .. } if expanded && varying[0][*axis] == 1 => {

@@ -202,7 +202,8 @@ impl Tiling {
         };
         for ranges in Bisection::new(operation, cut) {
             let continues = operation.kind == KernelKind::Scatter
-                || ranges[operation.parallel..].iter().any(|range| range.start > 0);
+                || (0..ranges.len())
+                    .any(|axis| ranges[axis].start > 0 && operation.is_summed_axis(axis));
             for (pass, pieces) in self.passes(operation, &ranges).into_iter().enumerate() {
                 let accumulates = continues || (pass > 0 && operation.kind != KernelKind::Map);
                 let effect = if accumulates { Effect::Accumulate } else { Effect::Store };
@@ -272,6 +273,11 @@ fn over_limit(operation: &Operation, limits: &Limits, ranges: &[Range<usize>]) -
         let length = ranges[axis].len().next_power_of_two() / 2;
         (length > 0).then_some(Cut { axis, length })
     };
+    // One launch writes each result once, so a summed batch takes a launch for each matrix.
+    let is_summed_batch = |&axis: &usize| operation.is_summed_axis(axis) && ranges[axis].len() > 1;
+    if let Some(axis) = (0..operation.parallel).find(is_summed_batch) {
+        return Some(Cut { axis, length: 1 });
+    }
     let (parallel, serial) = ranges.split_at(operation.parallel);
     let threads_per_result = match operation.kind {
         KernelKind::Reduce(_) => WORKGROUP,

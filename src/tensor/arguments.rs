@@ -16,7 +16,14 @@ pub trait Integer: sealed::Integer + Copy {}
 /// The axes to reduce or reverse: one (`-1`), several (`[0, 2]`), or all (`..`).
 pub trait Axes: sealed::Axes {}
 
+/// A setting of a convolution or a pool: one number for all spatial axes, or one for each.
+pub trait PerAxis: sealed::PerAxis {}
+
 mod sealed {
+    pub trait PerAxis {
+        fn into_vec(self) -> Vec<usize>;
+    }
+
     pub trait Operand {
         /// A number takes the device and shape of `beside`.
         #[track_caller]
@@ -99,6 +106,25 @@ impl sealed::Axes for RangeFull {
         (0..rank as i64).collect()
     }
 }
+
+macro_rules! per_axis {
+    ($([$($generics:tt)*] $type:ty => $convert:expr),*) => {$(
+        impl<$($generics)*> PerAxis for $type {}
+
+        impl<$($generics)*> sealed::PerAxis for $type {
+            fn into_vec(self) -> Vec<usize> {
+                $convert(self)
+            }
+        }
+    )*};
+}
+
+per_axis!(
+    [] usize => |length| vec![length],
+    [] &[usize] => Vec::from,
+    [] Vec<usize> => Vec::from,
+    [const N: usize] [usize; N] => Vec::from
+);
 
 pub(super) fn widen<I: Integer>(integers: &[I]) -> Vec<i64> {
     integers.iter().map(|integer| integer.widen()).collect()

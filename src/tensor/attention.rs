@@ -55,31 +55,20 @@ impl Tensor {
     /// time, and the backward pass computes them again.
     #[track_caller]
     pub fn attention(&self, keys: &Self, values: &Self, options: Attention) -> Self {
-        let (q, k, v) = (self.shape(), keys.shape(), values.shape());
-        let fits = match (q, k, v) {
-            (
-                [q_batch @ .., _, width],
-                [k_batch @ .., count, k_width],
-                [v_batch @ .., v_count, _],
-            ) => {
-                let grouped = |(q, k): (&usize, &usize)| *k > 0 && q.is_multiple_of(*k);
-                let heads = q_batch.last().zip(k_batch.last());
-                (width, count, k_batch) == (k_width, v_count, v_batch)
-                    && q_batch.len() == k_batch.len()
-                    && (q_batch == k_batch || heads.is_some_and(grouped))
-                    && q_batch.iter().zip(k_batch).rev().skip(1).all(|(q, k)| q == k)
-            }
-            _ => false,
+        let Some([q, k, v]) = common_shapes(self.shape(), keys.shape(), values.shape()) else {
+            let [q, k, v] = [self, keys, values].map(Self::shape);
+            panic!("attention: queries {q:?}, keys {k:?} and values {v:?} do not fit together");
         };
-        assert!(fits, "attention: queries {q:?}, keys {k:?} and values {v:?} do not fit together");
+        let (queries, keys, values) =
+            (self.broadcast_to(&q), keys.broadcast_to(&k), values.broadcast_to(&v));
 
         // A group's heads become more rows of one product, so that keys and values are not repeated.
         let (rank, width) = (q.len(), self.size(-1));
         let group = if rank > 2 { q[rank - 3] / k[rank - 3].max(1) } else { 1 };
         let stacked = |columns: usize| [&k[..rank - 2], &[group * q[rank - 2], columns]].concat();
-        let apart = |columns: usize| shape::with_axis(q, rank - 1, columns);
+        let apart = |columns: usize| shape::with_axis(&q, rank - 1, columns);
 
-        let scores = self.reshape(stacked(width)).product(&keys.t()).transient();
+        let scores = queries.reshape(stacked(width)).product(&keys.t()).transient();
         let scale = options.scale.unwrap_or((width.max(1) as f64).powf(-0.5));
         let mut scores = scores.reshape(apart(keys.size(-2))) * scale;
         let hidden = scores.literal(f64::NEG_INFINITY);
@@ -106,6 +95,21 @@ impl Tensor {
         if options.dropout != 0.0 {
             weights = weights.dropout(options.dropout).transient();
         }
-        weights.reshape(stacked(keys.size(-2))).product(values).reshape(apart(values.size(-1)))
+        weights.reshape(stacked(keys.size(-2))).product(&values).reshape(apart(values.size(-1)))
     }
+}
+
+/// The three shapes with their leading axes broadcast, but for the heads of grouped queries.
+fn common_shapes(q: &[usize], k: &[usize], v: &[usize]) -> Option<[Vec<usize>; 3]> {
+    let [(q_batch, q), (k_batch, k), (v_batch, v)] =
+        [q.split_last_chunk::<2>()?, k.split_last_chunk()?, v.split_last_chunk()?];
+    let mut k_batch =
+        shape::broadcast(k_batch, v_batch).filter(|_| q[1] == k[1] && k[0] == v[0])?;
+    let grouped_heads = (q_batch.last().zip(k_batch.last_mut()))
+        .filter(|(q_heads, k_heads)| **q_heads > 0 && q_heads.is_multiple_of(**k_heads))
+        .map(|(_, k_heads)| std::mem::replace(k_heads, 1));
+    let q_batch = shape::broadcast(q_batch, &k_batch)?;
+    let k_batch =
+        grouped_heads.map_or(q_batch.clone(), |n| shape::with_axis(&q_batch, q_batch.len() - 1, n));
+    Some([[&q_batch[..], q].concat(), [&k_batch[..], k].concat(), [&k_batch[..], v].concat()])
 }

@@ -131,11 +131,13 @@ fn input_gradient(op: &Op, position: usize, inputs: &[Tensor], y: &Tensor, g: &T
         Op::Select if position == 1 => inputs[0].where_cond(g, g.zeros_like()),
         Op::Select => inputs[0].where_cond(g.zeros_like(), g),
         Op::Alias(Derivative::Softmax { axis }) => y * (g - (g * y).sum_keepdim(axis)),
+        Op::Alias(Derivative::Windows { ref strides }) => g.overlap_windows(strides, x.shape()),
         Op::Transient => g.transient(),
         Op::Reshape => g.reshape(x.shape()),
         Op::Permute(ref order) => g.permute(shape::inverse(order)),
         Op::Expand => g.sum_keepdim(repeated()),
         Op::Slice { axis, start, step } => slice_gradient(axis, start, step, x, g),
+        Op::Shear { axis, by, start, slope } => g.unshear(axis, by, start, slope, x.shape()[axis]),
         Op::Pad { axis, before } => g.narrow(axis as isize, before, x.shape()[axis]),
         Op::Gather { axis, .. } => g.scatter_aligned(axis, &inputs[1], x.shape(), false),
         Op::Scatter { axis, .. } => {

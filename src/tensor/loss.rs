@@ -57,7 +57,8 @@ impl CrossEntropy {
 }
 
 impl Tensor {
-    /// The mean cross-entropy of these logits against integer targets.
+    /// The mean cross-entropy of these logits against targets: integer classes, or floats of
+    /// the logits' shape that give each class's probability.
     ///
     /// As in PyTorch, the classes are on axis 1, and targets of -100 are ignored. Unlike PyTorch,
     /// which gives NaN, the loss is 0 if every target is ignored.
@@ -69,10 +70,27 @@ impl Tensor {
     /// [`cross_entropy`](Self::cross_entropy) with options.
     #[track_caller]
     pub fn cross_entropy_with(&self, targets: &Self, options: CrossEntropy) -> Self {
-        targets.expect_dtype("cross_entropy", "targets", DType::I32);
         let axis = self.axis("cross_entropy", isize::from(self.rank() > 1));
         let mut expected = self.shape().to_vec();
         let classes = expected.remove(axis);
+        if let Some(weight) = &options.weight {
+            let fits = weight.shape() == [classes];
+            assert!(
+                fits,
+                "cross_entropy: weights {:?} do not fit logits {:?}",
+                weight.shape(),
+                self.shape()
+            );
+        }
+        if targets.dtype() == DType::F32 && targets.shape() == self.shape() {
+            let mut terms = self.log_softmax(axis as isize) * targets;
+            if let Some(weight) = options.weight {
+                terms = terms * weight.reshape(self.positions_along(axis).shape());
+            }
+            let losses = -terms.sum(axis);
+            return options.reduction.apply(&losses, &losses.ones_like());
+        }
+        targets.expect_dtype("cross_entropy", "targets", DType::I32);
         assert!(
             targets.shape() == expected,
             "cross_entropy: logits {:?} have their classes on axis {axis}, so the targets must be \
@@ -87,21 +105,29 @@ impl Tensor {
         let mut losses = -self.log_softmax(axis).gather(axis, &class.unsqueeze(axis)).squeeze(axis);
         let mut weights = counts.cast(DType::F32);
         if let Some(weight) = options.weight {
-            let fits = weight.shape() == [classes];
-            assert!(
-                fits,
-                "cross_entropy: weights {:?} do not fit logits {:?}",
-                weight.shape(),
-                self.shape()
-            );
             weights = weights * weight.unsqueeze(1).embedding(&class).squeeze(-1);
             losses = losses * &weights;
         }
-        let losses = counts.where_cond(&losses, losses.zeros_like());
-        match options.reduction {
-            Reduction::None => losses,
-            Reduction::Sum => losses.sum(..),
-            Reduction::Mean => {
+        options.reduction.apply(&counts.where_cond(&losses, losses.zeros_like()), &weights)
+    }
+
+    /// The mean of the squared differences from `targets`.
+    #[track_caller]
+    pub fn mse_loss(&self, targets: &Self) -> Self {
+        let same = self.shape() == targets.shape();
+        assert!(same, "mse_loss: shapes {:?} and {:?} differ", self.shape(), targets.shape());
+        (self - targets).square().mean(..)
+    }
+}
+
+impl Reduction {
+    /// `losses` are already multiplied by their `weights`.
+    #[track_caller]
+    fn apply(self, losses: &Tensor, weights: &Tensor) -> Tensor {
+        match self {
+            Self::None => losses.clone(),
+            Self::Sum => losses.sum(..),
+            Self::Mean => {
                 let total = weights.sum(..);
                 losses.sum(..) / total.eq(total.zeros_like()).where_cond(total.ones_like(), &total)
             }

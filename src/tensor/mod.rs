@@ -3,7 +3,9 @@
 mod activation;
 mod arguments;
 mod attention;
+mod conv;
 mod create;
+mod einsum;
 mod grad;
 mod index;
 mod loss;
@@ -12,18 +14,24 @@ mod norm;
 mod operators;
 mod param;
 mod pointwise;
+mod pool;
+mod print;
 mod random;
 mod read;
 mod reduce;
+mod scan;
 mod step;
 mod view;
+mod window;
 
-pub use arguments::{Axes, Integer, Operand};
+pub use arguments::{Axes, Integer, Operand, PerAxis};
 pub use attention::Attention;
+pub use conv::Conv;
 pub use grad::grad;
 pub(crate) use grad::gradients;
 pub use loss::{CrossEntropy, Reduction};
 pub use param::Param;
+pub use pool::Pool;
 pub use step::Step;
 
 use crate::graph::{DType, Op};

@@ -34,6 +34,9 @@ impl Tensor {
     /// evaluation, or else by the batch's own, as in training.
     #[track_caller]
     pub fn batch_norm(&self, statistics: Option<(&Self, &Self)>, eps: f64) -> Self {
+        if self.numel() == 0 {
+            return self.clone();
+        }
         let channels = self.shape()[self.axis("batch_norm", 1)];
         let Some((mean, variance)) = statistics else {
             return self

@@ -1,7 +1,5 @@
 //! Getting values out of tensors.
 
-use std::fmt;
-
 use super::{Step, Tensor};
 use crate::Result;
 use crate::graph::Element;
@@ -60,20 +58,5 @@ impl Tensor {
     #[track_caller]
     pub fn eval(&self) -> Result<Self> {
         Ok(Step::new(self.device()).output(self).run()?.remove(0))
-    }
-}
-
-/// The type, shape and device. It never runs anything or waits.
-impl fmt::Debug for Tensor {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let state = if self.node.value().is_some() { "" } else { ", not evaluated" };
-        write!(f, "Tensor({}{:?} on {}{state})", self.dtype(), self.shape(), self.device().kind())
-    }
-}
-
-/// As [`Debug`](fmt::Debug), so it never runs anything or waits.
-impl fmt::Display for Tensor {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        fmt::Debug::fmt(self, f)
     }
 }

@@ -218,6 +218,10 @@ impl Tensor {
     pub fn cat<'a>(tensors: impl IntoIterator<Item = &'a Self>, axis: isize) -> Self {
         let mut parts: Vec<Self> = tensors.into_iter().cloned().collect();
         assert!(!parts.is_empty(), "cat: there are no tensors");
+        // As in PyTorch, an empty vector joins anything.
+        if parts.iter().any(|part| part.rank() > 1) {
+            parts.retain(|part| part.shape() != [0]);
+        }
         let position = parts[0].axis("cat", axis);
         let (first, across) = (parts[0].shape(), |shape| with_axis(shape, position, 0));
         for part in &parts {

@@ -24,8 +24,18 @@ pub(super) fn stored_nodes(
             matches!(node.op, Op::Source(_) | Op::Reduce(_) | Op::Scatter { .. } | Op::Matmul)
         })
         .collect();
-    for &id in &simplified.transient {
-        stored[id] |= !graph.nodes[id].op.is_fill();
+    // A view of what is in memory already has fixed bits, and needs no copy.
+    let is_computed = |id: NodeId| {
+        let beneath = std::iter::successors(Some(id), |&id| {
+            graph.nodes[id].op.is_view().then(|| graph.nodes[id].inputs[0])
+        });
+        beneath.last().is_some_and(|base| !stored[base] && !graph.nodes[base].op.is_fill())
+    };
+    let transient = simplified.transient.iter().copied();
+    let computed: Vec<NodeId> =
+        transient.filter(|&id| graph.nodes[id].op != Op::Reshape && is_computed(id)).collect();
+    for id in computed {
+        stored[id] = true;
     }
     for &root in roots {
         stored[root] = true;
@@ -36,7 +46,8 @@ pub(super) fn stored_nodes(
             for &input in &node.inputs {
                 users[input] += 1;
                 if node.op == Op::Matmul {
-                    stored[strided_base(graph, input)] = true;
+                    let base = strided_base(graph, &stored, input);
+                    stored[base] = true;
                 }
             }
         }
@@ -47,16 +58,19 @@ pub(super) fn stored_nodes(
 }
 
 /// The node to store so that a product can read `operand` through strides alone.
-fn strided_base(graph: &Graph, operand: NodeId) -> NodeId {
+fn strided_base(graph: &Graph, stored: &[bool], operand: NodeId) -> NodeId {
     let domain = Domain::new(&graph.nodes[operand].shape);
     let mut index = domain.index();
     let mut id = operand;
     for _ in 0..MAX_FUSED_NODES {
         let node = &graph.nodes[id];
-        if !node.op.is_view() {
+        if stored[id] || !node.op.is_view() {
             break;
         }
         let input = &graph.nodes[node.inputs[0]];
+        if stored[node.inputs[0]] {
+            return node.inputs[0];
+        }
         if !input.op.is_view() {
             // A small part of a large expression is cheaper to compute on its own.
             let is_computed = input.op.is_pointwise();

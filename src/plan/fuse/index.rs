@@ -131,6 +131,10 @@ pub(super) fn through_view(
         &Op::Slice { axis, start, step } => {
             inner[axis] = Affine::sum([(&index[axis], step as i64)]).shifted(start as i64);
         }
+        &Op::Shear { axis, by, start, slope } => {
+            let sheared = Affine::sum([(&index[axis], 1), (&index[by], slope as i64)]);
+            inner[axis] = sheared.shifted(start as i64);
+        }
         other => unreachable!("{other:?} is not a view"),
     }
     Ok(inner)

@@ -7,6 +7,7 @@ mod nest;
 
 use super::program::{Home, Operation, Program, Value, ValueId};
 use super::simplify::Simplified;
+use crate::graph::kernel::KernelKind;
 use crate::graph::{Graph, Limits, NodeId, Op};
 use crate::{Error, ErrorKind, Result};
 
@@ -57,6 +58,9 @@ pub(super) fn fuse(simplified: &Simplified, limits: &Limits) -> Result<Program> 
         for access in &mut nest.accesses {
             access.value = access.value.map(|node| value_of[node]);
         }
+        if dwarfs_its_inputs(&program, &nest) {
+            program.values[nest.result()].transient = true;
+        }
         program.operations.push(nest);
     }
 
@@ -68,6 +72,13 @@ pub(super) fn fuse(simplified: &Simplified, limits: &Limits) -> Result<Program> 
         }
     }
     Ok(program)
+}
+
+/// Whether a reduction's result is far larger than all that it reads, as a table of pairwise
+/// distances is. Such a value is as cheap to compute again as to keep.
+fn dwarfs_its_inputs(program: &Program, nest: &Operation) -> bool {
+    let read: usize = nest.inputs().map(|input| program.values[input].len()).sum();
+    matches!(nest.kind, KernelKind::Reduce(_)) && program.values[nest.result()].len() / 8 > read
 }
 
 /// A value that outlives the step.

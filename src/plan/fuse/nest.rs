@@ -20,7 +20,10 @@ pub(super) fn build(
     let first_input_shape = || &graph.nodes[node.inputs[0]].shape;
     let whole = Domain::new(&match node.op {
         Op::Reduce(_) | Op::Scatter { .. } => first_input_shape().clone(),
-        Op::Matmul => [&node.shape[..], &first_input_shape()[node.shape.len() - 1..]].concat(),
+        Op::Matmul => {
+            let (depth, rows) = first_input_shape().split_last().expect("a factor is a matrix");
+            [rows, &[node.shape[rows.len()], *depth]].concat()
+        }
         _ => node.shape.clone(),
     });
     let mut domain = whole.clone();
@@ -217,7 +220,9 @@ impl<'a> Builder<'a> {
         let instruction = match node.op {
             Op::Literal(word) => Instruction::Literal(word),
             Op::Scalar(slot) => return Ok(self.scalar(Scalar::Argument(slot), node.dtype)),
-            Op::Size(size) => return Ok(self.size(size.min(i32::MAX as usize) as i64)),
+            Op::Size(size) => {
+                return Ok(self.scalar(Scalar::Fixed(node.dtype.word(size as f64)), node.dtype));
+            }
             Op::Iota => return Ok(self.number(Affine::flatten(index, &node.shape))),
             Op::Unary(op) => Instruction::Unary(op, self.evaluate(node.inputs[0], index)?),
             Op::Binary(op) => Instruction::Binary(
