@@ -86,7 +86,9 @@ fn tanh_f32(x: f32) -> f32 {
     let near_zero =
         x * (1.0 + z * (-1.0 / 3.0 + z * (2.0 / 15.0 + z * (-17.0 / 315.0 + z * (62.0 / 2835.0)))));
     let decay = exp(-2.0 * abs(x));
-    return select(with_sign_of((1.0 - decay) / (1.0 + decay), x), near_zero, abs(x) < 0.3);
+    // Subtracting last rounds once near 1, where the gradient 1 - tanh^2 magnifies any error.
+    let magnitude = 1.0 - 2.0 * decay / (1.0 + decay);
+    return select(with_sign_of(magnitude, x), near_zero, abs(x) < 0.3);
 }
 
 fn sigmoid_f32(x: f32) -> f32 {

@@ -5,16 +5,15 @@ use std::time::Instant;
 
 use clap::Args;
 use serde_json::json;
-use tightrope::io::Safetensors;
 use tightrope::models::{Gpt2, Gpt2Config};
 use tightrope::optim::AdamW;
 use tightrope::{Bytes, Device, Result};
 
 use crate::corpus::{self, Corpus};
 use crate::hub::ModelFiles;
+use crate::invalid;
 use crate::options::{self, DeviceOptions};
 use crate::output::Output;
-use crate::{invalid, unreadable};
 
 const DEFAULT_SEQ: usize = 512;
 
@@ -70,7 +69,8 @@ impl Finetune {
         let text = corpus::read_text(&self.text)?;
         let device = self.device.open()?;
         let files = ModelFiles::new(&self.model)?;
-        let model = Gpt2::new(&device, self.config(&files, output)?)?;
+        let config = self.dropout.into_iter().fold(files.config(output)?, Gpt2Config::with_dropout);
+        let model = Gpt2::new(&device, config)?;
         let seq = self.seq(model.config())?;
         let tokens = corpus::tokenize(
             &text,
@@ -104,16 +104,9 @@ impl Finetune {
             }));
         }
 
-        model.load(&Safetensors::open(files.path("model.safetensors", output)?)?)?;
+        model.load(&files.weights(output)?)?;
         output.text("the trained weights will not be saved")?;
         Training { device, model, optimizer, corpus, steps }.run(self, output)
-    }
-
-    fn config(&self, files: &ModelFiles, output: Output) -> Result<Gpt2Config> {
-        let path = files.path("config.json", output)?;
-        let text = std::fs::read_to_string(&path).map_err(|error| unreadable(&path, error))?;
-        let config = Gpt2Config::from_json(&text)?;
-        Ok(self.dropout.into_iter().fold(config, Gpt2Config::with_dropout))
     }
 
     fn seq(&self, config: &Gpt2Config) -> Result<usize> {

@@ -3,10 +3,12 @@
 use std::path::{Path, PathBuf};
 
 use hf_hub::{HFClientSync, HFError};
+use tightrope::io::Safetensors;
+use tightrope::models::Gpt2Config;
 use tightrope::{Error, ErrorKind, Result};
 
-use crate::invalid;
 use crate::output::Output;
+use crate::{invalid, unreadable};
 
 pub enum ModelFiles {
     Folder(PathBuf),
@@ -28,6 +30,17 @@ impl ModelFiles {
                 "the model `{model}` is neither a folder nor a Hugging Face ID such as distilbert/distilgpt2"
             ))),
         }
+    }
+
+    pub fn config(&self, output: Output) -> Result<Gpt2Config> {
+        let path = self.path("config.json", output)?;
+        Gpt2Config::from_json(
+            &std::fs::read_to_string(&path).map_err(|error| unreadable(&path, error))?,
+        )
+    }
+
+    pub fn weights(&self, output: Output) -> Result<Safetensors> {
+        Safetensors::open(self.path("model.safetensors", output)?)
     }
 
     pub fn path(&self, file: &str, output: Output) -> Result<PathBuf> {

@@ -1,10 +1,12 @@
 //! The `tightrope` command. It uses only the library's public API.
 
+mod bench;
 mod corpus;
 mod finetune;
 mod hub;
 mod options;
 mod output;
+mod workloads;
 
 use std::process::ExitCode;
 
@@ -33,6 +35,8 @@ enum Command {
     Devices,
     /// Fine-tune a language model on a text file, inside a byte budget
     Finetune(finetune::Finetune),
+    /// Measure the time and memory of a benchmark workload
+    Bench(bench::Bench),
 }
 
 fn main() -> ExitCode {
@@ -41,6 +45,7 @@ fn main() -> ExitCode {
     let outcome = match command {
         Command::Devices => devices(output),
         Command::Finetune(finetune) => finetune.run(output),
+        Command::Bench(bench) => bench.run(output),
     };
     let Err(error) = outcome else { return ExitCode::SUCCESS };
     output.note(format_args!("error: {error}"));

@@ -100,10 +100,8 @@ pub(crate) enum Derivative {
     Softmax {
         axis: usize,
     },
-    /// Undilated windows over the second input's last axes, at these strides.
-    Windows {
-        strides: Vec<usize>,
-    },
+    /// Windows over the second input's last axes, with a stride and a dilation for each.
+    Windows(Vec<[usize; 2]>),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

@@ -48,11 +48,32 @@ pub(super) struct Access {
     pub bounds: Bounds,
     /// The least and the most that index data can add to the address.
     pub reach: [i64; 2],
+    pub overhangs: Vec<Overhang>,
+}
+
+/// An axis of a padded value that an access runs off the ends of. What it reads there is not used,
+/// so those points tie it to no other piece.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(super) struct Overhang {
+    /// The position along that axis.
+    pub position: Access,
+    pub length: i64,
+    pub stride: i64,
 }
 
 impl Access {
     pub fn plain(value: ValueId, strides: Vec<i64>) -> Self {
-        Self { value: Some(value), offset: 0, strides, bounds: Bounds::Inside, reach: [0, 0] }
+        Self { value: Some(value), ..Self::position(0, strides) }
+    }
+
+    pub fn position(offset: i64, strides: Vec<i64>) -> Self {
+        Self { value: None, offset, strides, bounds: Bounds::Inside, reach: [0, 0], overhangs: Vec::new() }
+    }
+
+    /// Applies a change of the nest's axes.
+    pub fn change_strides(&mut self, change: &impl Fn(&mut Vec<i64>)) {
+        change(&mut self.strides);
+        self.overhangs.iter_mut().for_each(|overhang| change(&mut overhang.position.strides));
     }
 
     /// The address at the first point of a box.
@@ -61,7 +82,7 @@ impl Access {
         self.offset + steps.map(|(stride, range)| stride * range.start as i64).sum::<i64>()
     }
 
-    /// The lowest and highest address over a box.
+    /// The lowest and highest address that matters over a box.
     pub fn footprint(&self, ranges: &[Range<usize>]) -> [i64; 2] {
         let start = self.start(ranges);
         let [mut low, mut high] = self.reach.map(|reach| start + reach);
@@ -70,7 +91,12 @@ impl Access {
             low += span.min(0);
             high += span.max(0);
         }
-        [low, high]
+        for Overhang { position, length, stride } in &self.overhangs {
+            let [first, last] = position.footprint(ranges);
+            low += stride * (first.clamp(0, length - 1) - first);
+            high += stride * (last.clamp(0, length - 1) - last);
+        }
+        [low, high.max(low)]
     }
 
     /// Whether each point has the same address in both, so that one may overwrite the other.
@@ -165,8 +191,9 @@ impl Operation {
                 inner = None;
             }
             let joins = inner.is_some_and(|extent| {
-                let mut strides = self.accesses.iter().map(|access| &access.strides);
-                strides.all(|strides| strides[axis] == strides[axis + 1] * extent as i64)
+                let overhangs = self.accesses.iter().flat_map(|access| &access.overhangs);
+                let mut all = self.accesses.iter().chain(overhangs.map(|overhang| &overhang.position));
+                all.all(|access| access.strides[axis] == access.strides[axis + 1] * extent as i64)
             });
             if joins {
                 self.extents[axis + 1] *= self.extents[axis];
@@ -177,7 +204,7 @@ impl Operation {
             }
             self.extents.remove(axis);
             for access in &mut self.accesses {
-                access.strides.remove(axis);
+                access.change_strides(&|strides| _ = strides.remove(axis));
             }
             self.parallel -= usize::from(axis < self.parallel);
         }

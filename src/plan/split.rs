@@ -8,7 +8,7 @@
 use std::ops::Range;
 
 use super::program::{Access, Operation, OperationId, Program, ValueId};
-use crate::graph::kernel::{Bounds, KernelKind, RESULT, WORKGROUP};
+use crate::graph::kernel::{KernelKind, RESULT, WORKGROUP};
 use crate::graph::{Costs, Limits, WORD, aligned, shape};
 
 pub(super) type PieceId = usize;
@@ -160,7 +160,6 @@ impl Tiling {
             return None;
         }
         let (_, leader) = (operation.accesses[1..].iter())
-            .filter(|access| access.bounds != Bounds::Clamped)
             .filter_map(|access| Some((access.value?, access)))
             .filter(|&(value, _)| program.is_temporary(value) && self.is_cut(value))
             .max_by_key(|&(value, _)| program.values[value].len())?;
@@ -262,7 +261,7 @@ impl Tiling {
             false => high - self.pieces[last].elements.start as i64,
         };
         let length = (room - slab).max(0) / stride + 1;
-        Some(Cut { axis, length: length as usize })
+        Some(Cut { axis, length: (length as usize).min(ranges[axis].len() - 1) })
     }
 }
 

@@ -96,10 +96,7 @@ fn divide_axis(operation: &mut Operation, axis: usize, parts: usize, identity: u
         // Counting from the axis's end keeps the test right where 32-bit positions would wrap.
         let mut strides = vec![0; operation.extents.len()];
         strides[axis] = 1;
-        let offset = -(extent as i64);
-        let position =
-            Access { value: None, offset, strides, bounds: Bounds::Inside, reach: [0; 2] };
-        operation.accesses.push(position);
+        operation.accesses.push(Access::position(-(extent as i64), strides));
         operation.scalars.push(Scalar::Fixed(run as u32));
 
         let body = Arc::make_mut(&mut operation.body);
@@ -116,6 +113,6 @@ fn divide_axis(operation: &mut Operation, axis: usize, parts: usize, identity: u
     }
     operation.extents.splice(axis..=axis, [extent.div_ceil(run), run]);
     for access in &mut operation.accesses {
-        access.strides.insert(axis, access.strides[axis] * run as i64);
+        access.change_strides(&|strides| strides.insert(axis, strides[axis] * run as i64));
     }
 }

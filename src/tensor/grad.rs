@@ -131,7 +131,7 @@ fn input_gradient(op: &Op, position: usize, inputs: &[Tensor], y: &Tensor, g: &T
         Op::Select if position == 1 => inputs[0].where_cond(g, g.zeros_like()),
         Op::Select => inputs[0].where_cond(g.zeros_like(), g),
         Op::Alias(Derivative::Softmax { axis }) => y * (g - (g * y).sum_keepdim(axis)),
-        Op::Alias(Derivative::Windows { ref strides }) => g.overlap_windows(strides, x.shape()),
+        Op::Alias(Derivative::Windows(ref steps)) => g.overlap_windows(steps, x.shape()),
         Op::Transient => g.transient(),
         Op::Reshape => g.reshape(x.shape()),
         Op::Permute(ref order) => g.permute(shape::inverse(order)),

@@ -108,46 +108,71 @@ impl Tensor {
             view = view.shear(axis, axis + windows.len(), 0, window.dilation as isize, starts);
             view = view.slice_step(axis as isize, .., window.stride);
         }
-        if windows.iter().any(|window| window.dilation > 1) {
-            return view;
-        }
-        let rule =
-            Derivative::Windows { strides: windows.iter().map(|window| window.stride).collect() };
-        self.derive(Op::Alias(rule), &[&view, &padded], view.shape(), view.dtype())
+        let steps = windows.iter().map(|window| [window.stride, window.dilation]).collect();
+        self.derive(
+            Op::Alias(Derivative::Windows(steps)),
+            &[&view, &padded],
+            view.shape(),
+            view.dtype(),
+        )
     }
 
-    /// The gradient of undilated windows: adds them up where they overlap, into `shape`.
+    /// The gradient of windows: adds them up where they overlap, into `shape`.
     ///
-    /// Writing an offset in a window as `j * stride + r` puts it at `(window + j) * stride + r`. So
-    /// each `r` is a plain shear, and no zeros have to be woven in between the windows.
-    pub(super) fn overlap_windows(&self, strides: &[usize], shape: &[usize]) -> Self {
-        let (axes, rank) = (strides.len(), shape.len());
+    /// Offsets in a window that are a *period* apart lie a whole number of strides apart. So each
+    /// phase of the period is a plain shear, and no zeros have to be woven in between the windows.
+    pub(super) fn overlap_windows(&self, steps: &[[usize; 2]], shape: &[usize]) -> Self {
+        let (axes, rank) = (steps.len(), shape.len());
         let first = rank - axes;
-        let (mut whole_strides, mut split) = (self.clone(), self.shape()[..rank].to_vec());
-        for (axis, &stride) in (rank..).zip(strides) {
+        let periods: Vec<usize> = (steps.iter())
+            .map(|&[stride, dilation]| {
+                (1..stride).find(|n| (n * dilation).is_multiple_of(stride)).unwrap_or(stride)
+            })
+            .collect();
+        let (mut whole_periods, mut split) = (self.clone(), self.shape()[..rank].to_vec());
+        for (axis, &period) in (rank..).zip(&periods) {
             let size = self.shape()[axis];
-            whole_strides =
-                whole_strides.pad(axis as isize, 0, size.next_multiple_of(stride) - size);
-            split.extend([size.div_ceil(stride), stride]);
+            whole_periods =
+                whole_periods.pad(axis as isize, 0, size.next_multiple_of(period) - size);
+            split.extend([size.div_ceil(period), period]);
         }
 
-        let mut spread = whole_strides.reshape(&split);
+        let mut spread = whole_periods.reshape(&split);
         let (mut order, mut merged): (Vec<usize>, _) =
             ((0..first).collect(), shape[..first].to_vec());
-        for (n, stride) in strides.iter().enumerate() {
-            let (axis, by) = (first + n, rank + 2 * n);
-            let length = split[axis] + split[by] - 1;
-            spread = spread.unshear(axis, by, 0, 1, length);
+        for (n, (&[stride, dilation], period)) in steps.iter().zip(&periods).enumerate() {
+            let (axis, by, slope) = (first + n, rank + 2 * n, period * dilation / stride);
+            let length = split[axis] + (split[by] - 1) * slope;
+            spread = spread.unshear(axis, by, 0, slope as isize, length);
             order.extend([axis, by + 1]);
-            merged.push(length * stride);
+            merged.push(length * period);
         }
         order.extend((0..axes).map(|n| rank + 2 * n));
         let summed: Vec<usize> = (rank + axes..order.len()).collect();
         let mut sum = spread.permute(order).sum_keepdim(summed).reshape(merged);
-        for (axis, &length) in shape.iter().enumerate().skip(first) {
-            sum = sum.narrow(axis as isize, 0, length);
+        for ((axis, &step), &period) in (first..).zip(steps).zip(&periods) {
+            sum = sum.place_phases(axis, step, period, shape[axis]);
         }
         sum
+    }
+
+    /// Moves element `n * period + phase` along `axis` to `n * stride + phase * dilation`.
+    fn place_phases(
+        &self,
+        axis: usize,
+        [stride, dilation]: [usize; 2],
+        period: usize,
+        length: usize,
+    ) -> Self {
+        if stride == 1 || dilation == 1 {
+            return self.narrow(axis as isize, 0, length);
+        }
+        let positions = |shape: [usize; 2]| Self::positions(self.device(), &shape);
+        let targets = positions([self.shape()[axis] / period, 1]) * stride as i32
+            + positions([1, period]) * dilation as i32;
+        let index = targets.reshape(self.positions_along(axis).shape()).broadcast_to(self.shape());
+        // Targets past the end come from the padding to whole periods, and add only zeros.
+        self.scatter_aligned(axis, &index, &with_axis(self.shape(), axis, length), false)
     }
 
     /// See [`Op::Shear`].

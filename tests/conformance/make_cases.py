@@ -17,6 +17,8 @@ Sample = tuple[str, list[Tensor | None], Attributes]
 UNARY = ["abs", "neg", "exp", "tanh", "sigmoid", "sin", "cos", "erf", "relu"]
 UNARY_POSITIVE = ["log", "log1p", "sqrt", "rsqrt"]
 BINARY = ["add", "sub", "mul", "maximum", "minimum", "eq", "ne", "lt", "le", "gt", "ge"]
+# The operands that PyTorch does not differentiate.
+CONSTANTS = {"batch_norm": [1, 2], "cross_entropy": [2]}
 
 
 def normalise(norm: Callable[..., Tensor]) -> Callable[..., Tensor]:
@@ -181,8 +183,7 @@ def make_case(number: int, sample: Sample) -> Attributes:
     op, given, attributes = sample
     operands = [None if x is None else x.clone() for x in given]
     for position, x in enumerate(operands):
-        is_statistic = op == "batch_norm" and position in (1, 2)
-        if x is not None and x.is_floating_point() and not is_statistic:
+        if x is not None and x.is_floating_point() and position not in CONSTANTS.get(op, []):
             x.requires_grad_()
     function = RENAMED.get(op) or getattr(F if hasattr(F, op) else torch, op)
     output = function(*operands, **attributes)

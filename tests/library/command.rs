@@ -204,6 +204,26 @@ fn bad_input_exits_with_a_message_that_names_the_cause() {
 }
 
 #[test]
+fn bench_reports_pytorchs_values_and_its_own_peak() {
+    let run = tightrope(
+        &std::env::temp_dir(),
+        "bench gather-mul-sum --device cpu --budget 48MiB --steps 1 --json",
+    );
+    let [record] = &run.records[..] else { panic!("{}", run.stderr) };
+    let number = |value: &Value| value.as_f64().unwrap() as f32;
+    let losses: Vec<f32> = record["losses"].as_array().unwrap().iter().map(number).collect();
+    assert_close(&losses, &[986_111_872.0; 2], 1e-5);
+    assert_close(&[number(&record["grad_norm"])], &[12_401_591.0], 1e-5);
+    assert_eq!(record["peak_bytes"], record["planned_bytes"]);
+    assert!(number(&record["median_step_seconds"]) > 0.0);
+
+    let refused =
+        tightrope(&std::env::temp_dir(), "bench entropy --device cpu --budget 400MiB --json");
+    let needed = refused.records[0]["fits_in_bytes"].as_u64().unwrap();
+    assert!(refused.status == 3 && (702 << 20..=712 << 20).contains(&needed), "{}", refused.stderr);
+}
+
+#[test]
 fn devices_lists_every_kind() {
     let run = tightrope(&std::env::temp_dir(), "devices --json");
     assert_eq!(

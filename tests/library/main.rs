@@ -9,7 +9,11 @@ mod command;
 mod devices;
 mod files;
 mod graph;
+mod memory;
 mod mistakes;
+mod operators;
+mod properties;
+mod random_program;
 #[cfg(all(feature = "cuda", target_os = "linux"))]
 mod simulator;
 mod training;

@@ -74,11 +74,13 @@ pub(super) fn fuse(simplified: &Simplified, limits: &Limits) -> Result<Program> 
     Ok(program)
 }
 
-/// Whether a reduction's result is far larger than all that it reads, as a table of pairwise
-/// distances is. Such a value is as cheap to compute again as to keep.
+/// Whether a nest combines a broadcast into a result far larger than all that it reads, as for a
+/// table of pairwise distances. Such a value is as cheap to compute again as to keep.
 fn dwarfs_its_inputs(program: &Program, nest: &Operation) -> bool {
     let read: usize = nest.inputs().map(|input| program.values[input].len()).sum();
-    matches!(nest.kind, KernelKind::Reduce(_)) && program.values[nest.result()].len() / 8 > read
+    let len = program.values[nest.result()].len();
+    let points: usize = nest.extents.iter().product();
+    matches!(nest.kind, KernelKind::Reduce(_) | KernelKind::Scatter) && len.min(points) / 8 > read
 }
 
 /// A value that outlives the step.

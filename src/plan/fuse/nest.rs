@@ -6,8 +6,8 @@ use rustc_hash::FxHashMap;
 
 use super::index::{Affine, Blocked, Domain, Variable, through_view};
 use crate::graph::kernel::{Body, Bounds, Instruction, KernelKind, Register, Scalar};
-use crate::graph::{BinaryOp, DType, Graph, Limits, NodeId, Op};
-use crate::plan::program::{Access, Operation};
+use crate::graph::{BinaryOp, DType, Graph, Limits, NodeId, Op, shape};
+use crate::plan::program::{Access, Operation, Overhang};
 
 /// The nest that computes `root`. Its accesses name nodes, and those are marked as stored.
 pub(super) fn build(
@@ -61,6 +61,14 @@ struct Address {
     node: Option<NodeId>,
     position: Affine,
     bounds: Bounds,
+    /// For each axis that the position may run off: the position along it, its length and stride.
+    overhangs: Vec<(Affine, usize, i64)>,
+}
+
+impl Address {
+    fn new(node: Option<NodeId>, position: Affine, bounds: Bounds) -> Self {
+        Self { node, position, bounds, overhangs: Vec::new() }
+    }
 }
 
 struct Builder<'a> {
@@ -137,7 +145,7 @@ impl<'a> Builder<'a> {
             bounds = Bounds::Gated;
             self.body.displacement = self.displacement(&position);
         }
-        self.reads.insert(0, Address { node: Some(self.root), position, bounds });
+        self.reads.insert(0, Address::new(Some(self.root), position, bounds));
 
         let loops_where = |parallel: bool| -> Vec<Variable> {
             let axes = (0..index.len()).filter(|&axis| is_parallel[axis] == parallel);
@@ -158,16 +166,29 @@ impl<'a> Builder<'a> {
     }
 
     fn access(&self, address: &Address, loops: &[Variable]) -> Access {
+        let overhangs = address.overhangs.iter().map(|(along, length, stride)| Overhang {
+            position: self.position(along, loops),
+            length: *length as i64,
+            stride: *stride,
+        });
+        Access {
+            value: address.node,
+            bounds: address.bounds,
+            overhangs: overhangs.collect(),
+            ..self.position(&address.position, loops)
+        }
+    }
+
+    fn position(&self, position: &Affine, loops: &[Variable]) -> Access {
         let mut strides = vec![0; loops.len()];
         let mut data = Affine::default();
-        for &(variable, coefficient) in &address.position.terms {
+        for &(variable, coefficient) in &position.terms {
             match loops.iter().position(|&candidate| candidate == variable) {
                 Some(axis) => strides[axis] = coefficient,
                 None => data.terms.push((variable, coefficient)),
             }
         }
-        let (value, offset) = (address.node, address.position.offset);
-        Access { value, offset, strides, bounds: address.bounds, reach: data.range(self.domain) }
+        Access { reach: data.range(self.domain), ..Access::position(position.offset, strides) }
     }
 
     fn is_loaded(&self, id: NodeId) -> bool {
@@ -181,7 +202,7 @@ impl<'a> Builder<'a> {
             let node = &self.graph.nodes[id];
             if let Some(base) = self.stored_bytes_of(id) {
                 let position = Affine::flatten(&index, &node.shape);
-                return Ok(Address { node: Some(base), position, bounds: Bounds::Inside });
+                return Ok(Address::new(Some(base), position, Bounds::Inside));
             }
             if !node.op.is_view() {
                 return Err(Obstacle::Store(id));
@@ -214,7 +235,7 @@ impl<'a> Builder<'a> {
     fn evaluate_anew(&mut self, id: NodeId, index: &[Affine]) -> Result<Register, Obstacle> {
         let node = &self.graph.nodes[id];
         if let Some(base) = self.stored_bytes_of(id) {
-            return Ok(self.load(base, Affine::flatten(index, &node.shape), node.dtype));
+            return Ok(self.load(base, index, &node.shape, node.dtype));
         }
         let input_shape = || &self.graph.nodes[node.inputs[0]].shape;
         let instruction = match node.op {
@@ -328,19 +349,29 @@ impl<'a> Builder<'a> {
     /// A position as a value.
     fn number(&mut self, position: Affine) -> Register {
         let displacement = self.displacement(&position);
-        let access = self.read(Address { node: None, position, bounds: Bounds::Inside });
+        let access = self.read(Address::new(None, position, Bounds::Inside));
         let base = self.push(Instruction::Index(access), DType::I32);
         displacement.map_or(base, |extra| self.integer(BinaryOp::Add, base, extra))
     }
 
-    fn load(&mut self, node: NodeId, position: Affine, dtype: DType) -> Register {
+    fn load(&mut self, node: NodeId, index: &[Affine], shape: &[usize], dtype: DType) -> Register {
+let position = Affine::flatten(index, shape);
         let displacement = self.displacement(&position);
         let bounds = match (displacement, self.in_padding) {
             (Some(_), _) => Bounds::Gated,
             (None, true) => Bounds::Clamped,
             (None, false) => Bounds::Inside,
         };
-        let access = self.read(Address { node: Some(node), position, bounds });
+        let mut address = Address::new(Some(node), position, bounds);
+        if bounds == Bounds::Clamped {
+            for ((along, &length), stride) in index.iter().zip(shape).zip(shape::strides(shape)) {
+                let [low, high] = along.range(self.domain);
+                if low < 0 || high >= length as i64 {
+                    address.overhangs.push((along.clone(), length, stride));
+                }
+            }
+        }
+        let access = self.read(address);
         self.push(Instruction::Load { access, displacement }, dtype)
     }
 }

@@ -4,10 +4,13 @@
 //! scatters, so that a gradient never takes an expanded shape. Duplicates merge here and nowhere
 //! later, because a later merge would undo a recompute.
 
+mod broadcast;
+mod sum;
+
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::graph::shape::{self, with_axis};
-use crate::graph::{BinaryOp, DType, Graph, Node, NodeId, Op, ReduceOp, UnaryOp, Update};
+use crate::graph::{BinaryOp, DType, Graph, Node, NodeId, Op, ReduceOp, Update};
 
 /// How deep one rewrite may follow its inputs. It keeps the recursion bounded on any graph.
 const MAX_DEPTH: usize = 24;
@@ -222,139 +225,5 @@ impl Rewriter {
         let id = self.unexpanded(id);
         let reshaped = (self.node(id).op == Op::Reshape).then(|| self.node(id).inputs[0]);
         self.out.transient.extend([id].into_iter().chain(reshaped));
-    }
-
-    fn unexpanded(&self, id: NodeId) -> NodeId {
-        if self.node(id).op == Op::Expand { self.node(id).inputs[0] } else { id }
-    }
-
-    /// The node's shape, with length one along the axes where it is known to be constant.
-    fn varying_shape(&self, id: NodeId) -> Vec<usize> {
-        let node = self.node(self.unexpanded(id));
-        if node.op.is_fill() { vec![1; node.shape.len()] } else { node.shape.clone() }
-    }
-
-    /// The node at `shape`, which lies between its varying shape and its own.
-    fn shrink(&mut self, id: NodeId, shape: &[usize]) -> NodeId {
-        let Node { op, dtype, .. } = self.node(id).clone();
-        if op.is_fill() {
-            return self.add(op, &[], shape, dtype);
-        }
-        self.unary(Op::Expand, self.unexpanded(id), shape)
-    }
-
-    /// Applies the operator before a broadcast instead of after it.
-    fn move_broadcast_out(&mut self, node: &Node) -> Option<NodeId> {
-        let Node { op, inputs, shape, dtype } = node;
-        let varying: Vec<Vec<usize>> = inputs.iter().map(|&id| self.varying_shape(id)).collect();
-        let joint = |shapes: &[Vec<usize>]| {
-            shapes.iter().try_fold(Vec::new(), |all, one| shape::broadcast(&all, one))
-        };
-        let expanded = inputs.first().is_some_and(|&id| self.node(id).op == Op::Expand);
-        let small = match op {
-            _ if op.is_pointwise() => {
-                let small = joint(&varying).filter(|small| small != shape)?;
-                let inputs: Vec<NodeId> =
-                    inputs.iter().map(|&id| self.shrink(id, &small)).collect();
-                self.add(op.clone(), &inputs, &small, *dtype)
-            }
-            Op::Gather { axis, .. } => {
-                let small = joint(&[with_axis(&varying[0], *axis, 1), varying[1].clone()])
-                    .filter(|small| small != shape)?;
-                let table_shape = with_axis(&small, *axis, self.node(inputs[0]).shape[*axis]);
-                let inputs = [self.shrink(inputs[0], &table_shape), self.shrink(inputs[1], &small)];
-                self.add(op.clone(), &inputs, &small, *dtype)
-            }
-            Op::Reduce(reduce) if expanded => {
-                let small: Vec<usize> =
-                    varying[0].iter().zip(shape).map(|(a, b)| *a.min(b)).collect();
-                let whole = &self.node(inputs[0]).shape;
-                let repeated =
-                    (0..shape.len()).filter(|&axis| varying[0][axis] == 1 && shape[axis] == 1);
-                let repeats: usize = repeated.map(|axis| whole[axis]).product();
-                let once = self.unary(op.clone(), self.unexpanded(inputs[0]), &small);
-                if *reduce == ReduceOp::Sum && repeats > 1 {
-                    let count = self.add(Op::Size(repeats), &[], &small, *dtype);
-                    self.add(Op::Binary(BinaryOp::Mul), &[once, count], &small, *dtype)
-                } else {
-                    once
-                }
-            }
-            Op::Permute(order) if expanded => self.permute(self.unexpanded(inputs[0]), order),
-            Op::Slice { axis, .. } if expanded && varying[0][*axis] == 1 => {
-                self.unexpanded(inputs[0])
-            }
-            Op::Slice { axis, .. } if expanded => {
-                let small = with_axis(&varying[0], *axis, shape[*axis]);
-                self.unary(op.clone(), self.unexpanded(inputs[0]), &small)
-            }
-            _ => return None,
-        };
-        Some(self.unary(Op::Expand, small, shape))
-    }
-
-    /// Folds a sum into the scatter that feeds it, through anything linear in between.
-    fn move_sum_in(&mut self, node: &Node) -> Option<NodeId> {
-        let Node { op: sum @ Op::Reduce(ReduceOp::Sum), inputs, shape, dtype } = node else {
-            return None;
-        };
-        if !self.sum_reaches_scatter(inputs[0], shape, 6) {
-            return None;
-        }
-        let Node { op, inputs, shape: full, .. } = self.summand(inputs[0]).clone();
-        Some(match &op {
-            Op::Scatter { axis, .. } if shape[*axis] != full[*axis] => {
-                self.unary(sum.clone(), inputs[1], shape)
-            }
-            Op::Scatter { .. } => self.add(op, &inputs, shape, *dtype),
-            Op::Permute(order) => {
-                let before: Vec<usize> = shape::inverse(order).iter().map(|&i| shape[i]).collect();
-                let summed = self.unary(sum.clone(), inputs[0], &before);
-                self.permute(summed, order)
-            }
-            _ => {
-                let scaling = matches!(op, Op::Binary(BinaryOp::Mul | BinaryOp::Div));
-                let mut terms = Vec::new();
-                for &input in &inputs {
-                    terms.push(if scaling && self.is_constant_over(input, shape) {
-                        self.shrink(input, shape)
-                    } else {
-                        self.unary(sum.clone(), input, shape)
-                    });
-                }
-                self.add(op, &terms, shape, *dtype)
-            }
-        })
-    }
-
-    fn summand(&self, id: NodeId) -> &Node {
-        self.former_scatters.get(&id).unwrap_or_else(|| self.node(id))
-    }
-
-    /// Whether the node is constant along the axes that a sum to `shape` removes.
-    fn is_constant_over(&self, id: NodeId, shape: &[usize]) -> bool {
-        self.varying_shape(id).iter().zip(shape).all(|(varying, kept)| varying <= kept)
-    }
-
-    fn sum_reaches_scatter(&self, id: NodeId, shape: &[usize], depth: usize) -> bool {
-        let Node { op, inputs, .. } = self.summand(id);
-        let reaches =
-            |id, shape: &[usize]| depth > 0 && self.sum_reaches_scatter(id, shape, depth - 1);
-        let scales = |a: usize, b: usize| {
-            self.is_constant_over(inputs[b], shape) && reaches(inputs[a], shape)
-        };
-        match op {
-            Op::Scatter { .. } => true,
-            Op::Permute(order) => {
-                let before: Vec<usize> = shape::inverse(order).iter().map(|&i| shape[i]).collect();
-                reaches(inputs[0], &before)
-            }
-            Op::Unary(UnaryOp::Neg) | Op::Binary(BinaryOp::Add | BinaryOp::Sub) => {
-                inputs.iter().any(|&input| reaches(input, shape))
-            }
-            Op::Binary(BinaryOp::Mul) => scales(0, 1) || scales(1, 0),
-            Op::Binary(BinaryOp::Div) => scales(0, 1),
-            _ => false,
-        }
     }
 }

@@ -1,0 +1,90 @@
+//! `tightrope bench`.
+
+use std::time::Instant;
+
+use clap::Args;
+use serde_json::json;
+use tightrope::{Bytes, Device, Plan, Result, Step, Tensor};
+
+use crate::options::{self, DeviceOptions};
+use crate::output::Output;
+use crate::workloads::{Backward, Name, Workload};
+
+#[derive(Args)]
+pub struct Bench {
+    #[arg(value_enum)]
+    workload: Name,
+
+    #[command(flatten)]
+    device: DeviceOptions,
+
+    /// Timed steps, after one that warms up
+    #[arg(long, default_value = "2", value_parser = options::positive)]
+    steps: usize,
+}
+
+impl Bench {
+    pub fn run(&self, output: Output) -> Result<()> {
+        let device = self.device.open()?;
+        let mut workload = self.workload.build(&device, output)?;
+        let plan = workload.plan(&device)?;
+        output.text(format_args!("on {device}: {plan}"))?;
+
+        let (loss, gradients) = workload.step(&device)?;
+        let mut peak_bytes = device.memory().peak_bytes;
+        let grad_norm = norm(gradients)?;
+        device.reset_peak();
+        let (mut losses, mut seconds) = (vec![loss], Vec::new());
+        for _ in 0..self.steps {
+            let started = Instant::now();
+            losses.push(workload.step(&device)?.0);
+            seconds.push(started.elapsed().as_secs_f64());
+        }
+        peak_bytes = peak_bytes.max(device.memory().peak_bytes);
+        seconds.sort_by(f64::total_cmp);
+        let median = f64::midpoint(seconds[(seconds.len() - 1) / 2], seconds[seconds.len() / 2]);
+
+        let norm_text = grad_norm.map_or(String::new(), |norm| format!("  gradient norm {norm}"));
+        output.text(format_args!(
+            "{median:.3} s a step  peak {}  losses {losses:?}{norm_text}",
+            Bytes::new(peak_bytes)
+        ))?;
+        output.record(json!({
+            "losses": losses,
+            "grad_norm": grad_norm,
+            "median_step_seconds": median,
+            "planned_bytes": plan.peak_bytes(),
+            "peak_bytes": peak_bytes,
+        }))
+    }
+}
+
+impl Workload {
+    fn plan(&self, device: &Device) -> Result<Plan> {
+        match &self.backward {
+            Backward::Gradients(leaves) => with_gradients(device, &(self.loss)(), leaves)?.plan(),
+            Backward::Update(optimizer) => optimizer.plan(&self.loss),
+        }
+    }
+
+    /// The loss, and the gradients that were stored.
+    fn step(&mut self, device: &Device) -> Result<(f32, Vec<Tensor>)> {
+        let mut outputs = match &mut self.backward {
+            Backward::Gradients(leaves) => with_gradients(device, &(self.loss)(), leaves)?.run()?,
+            Backward::Update(optimizer) => vec![optimizer.step(&self.loss)?],
+        };
+        Ok((outputs.remove(0).item()?, outputs))
+    }
+}
+
+fn with_gradients(device: &Device, loss: &Tensor, leaves: &[Tensor]) -> Result<Step> {
+    Ok(loss.grad(leaves)?.iter().fold(Step::new(device).output(loss), Step::output))
+}
+
+fn norm(gradients: Vec<Tensor>) -> Result<Option<f64>> {
+    let mut squares = 0.0;
+    for gradient in &gradients {
+        squares += f64::from(gradient.square().sum(..).item::<f32>()?);
+    }
+    Ok((!gradients.is_empty()).then(|| squares.sqrt()))
+}

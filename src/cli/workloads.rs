@@ -1,0 +1,109 @@
+//! The benchmark workloads, written as a user would write them.
+//!
+//! `benches/torch_baseline.py` has the same ones in PyTorch, with the same inputs.
+
+use clap::ValueEnum;
+use tightrope::models::Gpt2;
+use tightrope::optim::AdamW;
+use tightrope::{Device, Result, Tensor};
+
+use crate::hub::ModelFiles;
+use crate::output::Output;
+
+#[derive(Clone, Copy, ValueEnum)]
+pub enum Name {
+    /// The entropy of each pixel of a 351 MiB softmax output
+    EntropyForward,
+    /// The same, with its gradient
+    Entropy,
+    /// An expanded gather, product and sum, with gradients
+    GatherMulSum,
+    /// A product of two 512 MiB tensors, with gradients
+    OffloadMul,
+    /// Fine-tuning distilgpt2 with AdamW on 4 × 512 tokens
+    Gpt2,
+}
+
+pub struct Workload {
+    pub loss: Box<dyn Fn() -> Tensor>,
+    pub backward: Backward,
+}
+
+pub enum Backward {
+    /// The gradients of these tensors are computed and stored. There may be none.
+    Gradients(Vec<Tensor>),
+    Update(AdamW),
+}
+
+impl Name {
+    /// The inputs are real data, which the first step brings to the device.
+    pub fn build(self, device: &Device, output: Output) -> Result<Workload> {
+        Ok(match self {
+            Self::EntropyForward => {
+                Workload { backward: Backward::Gradients(Vec::new()), ..entropy(device) }
+            }
+            Self::Entropy => entropy(device),
+            Self::GatherMulSum => gather_mul_sum(device),
+            Self::OffloadMul => offload_mul(device),
+            Self::Gpt2 => gpt2(device, output)?,
+        })
+    }
+}
+
+/// The top 24 bits of SplitMix64's output at `position`, as a number in `[0, 1)`.
+fn uniform(seed: u64, position: usize) -> f64 {
+    let mut z = (position as u64 + 1).wrapping_mul(0x9E37_79B9_7F4A_7C15).wrapping_add(seed);
+    z = (z ^ (z >> 30)).wrapping_mul(0xBF58_476D_1CE4_E5B9);
+    z = (z ^ (z >> 27)).wrapping_mul(0x94D0_49BB_1331_11EB);
+    ((z ^ (z >> 31)) >> 40) as f64 / f64::from(1 << 24)
+}
+
+fn entropy(device: &Device) -> Workload {
+    let shape @ [_, classes, height, width] = [1, 192, 384, 1248];
+    let pixels = height * width;
+    let weight = |at: usize| ((uniform(1, at) * 8.0 - 4.0) as f32).exp();
+    let totals: Vec<f32> = (0..pixels)
+        .map(|pixel| (0..classes).map(|class| weight(class * pixels + pixel)).sum())
+        .collect();
+    let p = Tensor::from_fn(device, shape, move |at| weight(at) / totals[at % pixels]);
+    Workload {
+        backward: Backward::Gradients(vec![p.clone()]),
+        loss: Box::new(move || (-(&p + 1e-9).log() * &p).sum(1).mean(..)),
+    }
+}
+
+fn gather_mul_sum(device: &Device) -> Workload {
+    let shape = [8, 50, 50, 50, 16, 16];
+    let a = Tensor::from_fn(device, [8, 50, 1, 1, 16, 16], |at| uniform(1, at) as f32);
+    let b = Tensor::from_fn(device, [8, 1, 50, 50, 16, 16], |at| uniform(2, at) as f32);
+    let order =
+        Tensor::from_fn(device, [50, 50], |at| (((at / 50).pow(2) + 7 * (at % 50)) % 50) as i32);
+    Workload {
+        backward: Backward::Gradients(vec![a.clone(), b.clone()]),
+        loss: Box::new(move || {
+            let index = order.reshape([1, 50, 50, 1, 1, 1]).expand(shape);
+            (a.expand(shape).gather(1, &index) * b.expand(shape)).sum([1, 2, 3]).square().mean(..)
+        }),
+    }
+}
+
+fn offload_mul(device: &Device) -> Workload {
+    let [a, b] = [(); 2].map(|()| Tensor::from_fn(device, [8, 4096, 4096], |_| 1.0));
+    Workload {
+        backward: Backward::Gradients(vec![a.clone(), b.clone()]),
+        loss: Box::new(move || ((&a * 2.0) * (&b * 3.0)).mean(..)),
+    }
+}
+
+fn gpt2(device: &Device, output: Output) -> Result<Workload> {
+    let files = ModelFiles::new("distilbert/distilgpt2")?;
+    let model = Gpt2::new(device, files.config(output)?.with_dropout(0.0))?;
+    model.load(&files.weights(output)?)?;
+    let vocabulary = model.config().vocab_size as f64;
+    let tokens = Tensor::from_fn(device, [4, 512], move |at| (uniform(1, at) * vocabulary) as i32);
+    Ok(Workload {
+        backward: Backward::Update(AdamW::new(&model).lr(5e-5)),
+        // The last position has no next token, so its target is the ignored one.
+        loss: Box::new(move || model.loss(&tokens, &tokens.slice(1, 1..).pad_with(1, 0, 1, -100))),
+    })
+}

@@ -1,0 +1,185 @@
+//! Seeded random programs that mix views, broadcasts, gathers, reductions and products.
+
+use tightrope::{Attention, Conv, Device, Pool, Tensor};
+
+pub struct Random(pub u64);
+
+impl Random {
+    pub fn below(&mut self, bound: usize) -> usize {
+        self.0 =
+            self.0.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1_442_695_040_888_963_407);
+        (self.0 >> 33) as usize % bound
+    }
+
+    fn pick<T: Clone>(&mut self, choices: &[T]) -> T {
+        choices[self.below(choices.len())].clone()
+    }
+
+    pub fn floats(&mut self, count: usize) -> Vec<f32> {
+        (0..count).map(|_| self.below(1 << 20) as f32 / (1 << 19) as f32 - 1.0).collect()
+    }
+
+    fn shuffled<T>(&mut self, mut items: Vec<T>) -> Vec<T> {
+        for last in (1..items.len()).rev() {
+            items.swap(last, self.below(last + 1));
+        }
+        items
+    }
+}
+
+pub struct Program<'a> {
+    random: Random,
+    device: &'a Device,
+    /// Each input is moved by this much along a direction of its own.
+    shift: f32,
+    /// Whether to leave out operators with kinks, at which finite differences are wrong.
+    smooth: bool,
+    pub inputs: Vec<Tensor>,
+    pub directions: Vec<Tensor>,
+    pub values: Vec<Tensor>,
+}
+
+const MOST_ELEMENTS: usize = 1500;
+
+impl<'a> Program<'a> {
+    pub fn new(device: &'a Device, seed: u64, smooth: bool, shift: f32) -> Self {
+        let (inputs, directions, values) = Default::default();
+        let mut program = Self {
+            random: Random(seed ^ 0x5eed),
+            device,
+            shift,
+            smooth,
+            inputs,
+            directions,
+            values,
+        };
+        let shape: Vec<usize> = (0..2 + program.random.below(2))
+            .map(|_| program.random.pick(&[2, 3, 4, 6, 12]))
+            .collect();
+        let first = program.input(&shape);
+        program.values.push(first);
+        for _ in 0..4 + program.random.below(14) {
+            let back = program.random.pick(&[0, 0, 0, 0, 1, 2]).min(program.values.len() - 1);
+            let x = program.values[program.values.len() - 1 - back].clone();
+            let y = program.operator(&if x.rank() == 0 { x.reshape([1]) } else { x });
+            if y.numel() <= MOST_ELEMENTS && y.rank() <= 5 {
+                program.values.push(y);
+            }
+        }
+        program
+    }
+
+    /// A weighted sum of the last value and of one from the middle.
+    pub fn loss(&self) -> Tensor {
+        let weighted = |value: &Tensor| {
+            let weights = Random(7).floats(value.numel());
+            (value * Tensor::from_vec(self.device, weights, value.shape())).sum(..)
+        };
+        weighted(self.values.last().unwrap()) + weighted(&self.values[self.values.len() / 2])
+    }
+
+    fn input(&mut self, shape: &[usize]) -> Tensor {
+        let [start, direction] = [(); 2].map(|()| self.random.floats(shape.iter().product()));
+        let data = start.iter().zip(&direction).map(|(x, direction)| x + self.shift * direction);
+        self.inputs.push(Tensor::from_vec(self.device, data.collect(), shape));
+        self.directions.push(Tensor::from_vec(self.device, direction, shape));
+        self.inputs.last().unwrap().clone()
+    }
+
+    /// An earlier value of this shape, or a new input that broadcasts to it.
+    fn partner(&mut self, shape: &[usize]) -> Tensor {
+        let earlier: Vec<Tensor> = self
+            .values
+            .iter()
+            .filter(|value| value.numel() == shape.iter().product::<usize>())
+            .cloned()
+            .collect();
+        if !earlier.is_empty() && self.random.below(2) == 0 {
+            return self.random.pick(&earlier).reshape(shape);
+        }
+        let thin: Vec<usize> =
+            shape.iter().map(|&length| self.random.pick(&[1, length, length])).collect();
+        self.input(&thin)
+    }
+
+    fn indices(&mut self, shape: &[usize], bound: usize) -> Tensor {
+        let thin: Vec<usize> =
+            shape.iter().map(|&length| self.random.pick(&[1, length, length])).collect();
+        let data = (0..thin.iter().product()).map(|_| self.random.below(bound) as i32).collect();
+        Tensor::from_vec(self.device, data, thin).expand(shape)
+    }
+
+    fn operator(&mut self, x: &Tensor) -> Tensor {
+        let axis = self.random.below(x.rank()) as isize;
+        let (shape, length) = (x.shape(), x.size(axis));
+        let axes: Vec<usize> = (0..x.rank())
+            .filter(|&other| other == axis as usize || self.random.below(3) == 0)
+            .collect();
+        let mut resized = shape.to_vec();
+        resized[axis as usize] = 1 + self.random.below(7);
+        match self.random.below(if self.smooth { 27 } else { 31 }) {
+            0 => x.tanh(),
+            1 => (x * 2.0).sin(),
+            2 => x + self.partner(shape),
+            3 => x * self.partner(shape),
+            4 => self.partner(shape) / (x.square() + 1.0),
+            5 | 6 => x.permute(self.random.shuffled((0..x.rank()).collect())),
+            7 | 8 => {
+                let mut lengths = vec![1; 1 + self.random.below(4)];
+                let mut rest = x.numel();
+                while let Some(factor) = (2..=rest).find(|factor| rest.is_multiple_of(*factor)) {
+                    let at = self.random.below(lengths.len());
+                    (lengths[at], rest) = (lengths[at] * factor, rest / factor);
+                }
+                x.reshape(lengths)
+            }
+            9 => {
+                let mut repeated = shape.to_vec();
+                repeated.insert(axis as usize, self.random.pick(&[2, 3, 20]));
+                x.unsqueeze(axis).expand(repeated)
+            }
+            10 => {
+                x.slice_step(axis, self.random.below(length) as isize.., 1 + self.random.below(3))
+            }
+            11 => x.flip(axes),
+            12 => x.pad(axis, self.random.below(4), self.random.below(3)),
+            13 => Tensor::cat([x, &self.partner(&resized).expand(&resized), &x.cos()], axis),
+            14 | 15 => x.gather(axis, &self.indices(&resized, length)),
+            16 => {
+                self.partner(&resized).expand(&resized).scatter_add(
+                    axis,
+                    &self.indices(shape, resized[axis as usize]),
+                    x,
+                ) * 0.5
+            }
+            17 => x.mean(axes),
+            18 => x - x.mean_keepdim(axes),
+            19 => x.logsumexp_keepdim(axes),
+            20 => x.softmax(axis),
+            21 => {
+                x.matmul(self.input(&[x.size(-1), resized[axis as usize]]))
+                    / (x.size(-1) as f64).sqrt()
+            }
+            22 if x.rank() > 1 => {
+                x.matmul(self.partner(shape).expand(shape).t()) / x.size(-1) as f64
+            }
+            23 => x.cumsum(axis) / (length as f64).sqrt(),
+            24 if x.rank() > 1 => {
+                x.attention(&self.partner(shape).expand(shape), x, Attention::new().causal(true))
+            }
+            25 if (2..=3).contains(&x.rank()) => {
+                let options = Conv::new()
+                    .stride(1 + self.random.below(4))
+                    .padding(4)
+                    .dilation(1 + self.random.below(4));
+                x.conv1d(self.input(&[3, x.size(-2), 3]), options) / (x.size(-2) as f64).sqrt()
+            }
+            26 => x.avg_pool1d(Pool::new(3).stride(2).padding(1).ceil_mode(true)),
+            27 => x.max(axes),
+            28 => x.maximum(self.partner(shape)),
+            29 => x.max_pool1d(Pool::new(2).padding(1)),
+            30 => x.relu(),
+            _ => x.layer_norm(axes, 0.5),
+        }
+    }
+}
