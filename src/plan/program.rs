@@ -67,7 +67,14 @@ impl Access {
     }
 
     pub fn position(offset: i64, strides: Vec<i64>) -> Self {
-        Self { value: None, offset, strides, bounds: Bounds::Inside, reach: [0, 0], overhangs: Vec::new() }
+        Self {
+            value: None,
+            offset,
+            strides,
+            bounds: Bounds::Inside,
+            reach: [0, 0],
+            overhangs: Vec::new(),
+        }
     }
 
     /// Applies a change of the nest's axes.
@@ -91,12 +98,29 @@ impl Access {
             low += span.min(0);
             high += span.max(0);
         }
-        for Overhang { position, length, stride } in &self.overhangs {
-            let [first, last] = position.footprint(ranges);
-            low += stride * (first.clamp(0, length - 1) - first);
-            high += stride * (last.clamp(0, length - 1) - last);
+        if self.overhangs.is_empty() {
+            return [low, high];
         }
-        [low, high.max(low)]
+        let [least, most] = self.footprint_without_overhangs(ranges);
+        let low = low.max(least);
+        [low, high.min(most).max(low)]
+    }
+
+    /// Another bound: the axes that stay inside, plus each overhanging axis clamped on its own.
+    fn footprint_without_overhangs(&self, ranges: &[Range<usize>]) -> [i64; 2] {
+        let mut inside = Self::position(self.offset, self.strides.clone());
+        let mut clamped = [0; 2];
+        for Overhang { position, length, stride } in &self.overhangs {
+            inside.offset -= stride * position.offset;
+            for (total, part) in inside.strides.iter_mut().zip(&position.strides) {
+                *total -= stride * part;
+            }
+            for (sum, end) in clamped.iter_mut().zip(position.footprint(ranges)) {
+                *sum += stride * end.clamp(0, length - 1);
+            }
+        }
+        let [low, high] = inside.footprint(ranges);
+        [low + clamped[0], high + clamped[1]]
     }
 
     /// Whether each point has the same address in both, so that one may overwrite the other.
@@ -192,7 +216,8 @@ impl Operation {
             }
             let joins = inner.is_some_and(|extent| {
                 let overhangs = self.accesses.iter().flat_map(|access| &access.overhangs);
-                let mut all = self.accesses.iter().chain(overhangs.map(|overhang| &overhang.position));
+                let mut all =
+                    self.accesses.iter().chain(overhangs.map(|overhang| &overhang.position));
                 all.all(|access| access.strides[axis] == access.strides[axis + 1] * extent as i64)
             });
             if joins {

@@ -124,7 +124,7 @@ fn windows_are_never_unfolded_whole() {
         x.conv2d(w, Conv::new().padding(1)).square().mean(..)
     });
     // The winners' positions, the output and the padded gradient.
-assert_overhead([&image], (3 * 64 + 3) * MIB, |_, [x]| {
+    assert_overhead([&image], (3 * 64 + 3) * MIB, |_, [x]| {
         x.max_pool2d(Pool::new(3).stride(1).padding(1)).square().mean(..)
     });
     assert_overhead([&image], (2 * 64 + 3) * MIB, |_, [x]| {

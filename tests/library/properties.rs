@@ -67,7 +67,8 @@ fn assert_agrees(builder: &DeviceBuilder, seed: u64, smooth: bool, expected: &[V
 #[test]
 fn fused_split_and_recomputed_equals_plain() {
     let reference = Device::cpu();
-    for seed in 0..seeds() {
+    // Seed 1542 reads through two paddings that depend on the same loop.
+    for seed in (0..seeds()).chain([1542]) {
         let smooth = seed % 4 != 0;
         let expected = plain(&reference, seed, smooth);
         // GPUs compile each kernel, so they take a sample.

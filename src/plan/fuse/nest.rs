@@ -355,7 +355,7 @@ impl<'a> Builder<'a> {
     }
 
     fn load(&mut self, node: NodeId, index: &[Affine], shape: &[usize], dtype: DType) -> Register {
-let position = Affine::flatten(index, shape);
+        let position = Affine::flatten(index, shape);
         let displacement = self.displacement(&position);
         let bounds = match (displacement, self.in_padding) {
             (Some(_), _) => Bounds::Gated,
