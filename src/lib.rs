@@ -44,3 +44,7 @@ pub use tensor::{
     Attention, Axes, Conv, CrossEntropy, Integer, Operand, Param, PerAxis, Pool, Reduction, Step,
     Tensor, grad,
 };
+
+#[cfg(doctest)]
+#[doc = include_str!("../README.md")]
+struct ReadmeExamples;

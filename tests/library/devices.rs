@@ -58,7 +58,7 @@ fn the_plan_cache_is_bounded() {
         device.plan([&Tensor::ones(&device, [length])]).unwrap();
         device.counters().plans
     };
-    assert_eq!((1..=1000).map(plan).last(), Some(1000));
+    (1..=1000).for_each(|length| assert_eq!(plan(length), length as u64));
     assert_eq!([plan(1000), plan(1)], [1000, 1001]);
 }
 

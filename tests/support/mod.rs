@@ -12,7 +12,7 @@ use tightrope::{Bytes, Device, DeviceBuilder, DeviceKind, Limits, Tensor};
 /// Says that something is absent, past the test runner's capture. Under CI that is a failure.
 pub fn skip(name: &str, why: impl std::fmt::Display) {
     assert!(std::env::var_os("TIGHTROPE_NO_SKIP").is_none(), "{name} may not be skipped: {why}");
-    writeln!(std::io::stderr(), "{name}: skipped ({why})").unwrap();
+    std::io::stderr().write_all(format!("{name}: skipped ({why})\n").as_bytes()).unwrap();
 }
 
 /// Whether `cuda` is the simulated driver. `TIGHTROPE_CUDA=real` tests an NVIDIA GPU instead.
