@@ -53,7 +53,8 @@ INLINE int isnan_f32(float x) { return x != x; }
 INLINE int toint_f32(float x) { return x != x ? 0 : __float2int_rz(x); }
 INLINE float add_f32(float a, float b) { return a + b; }
 INLINE float sub_f32(float a, float b) { return a - b; }
-INLINE float mul_f32(float a, float b) { return a * b; }
+// Never fused into an addition: `a * b - max(a * b)` has to be exactly zero at the maximum.
+INLINE float mul_f32(float a, float b) { return __fmul_rn(a, b); }
 INLINE float div_f32(float a, float b) { return a / b; }
 INLINE float pow_f32(float a, float b) { return powf(a, b); }
 INLINE float max_f32(float a, float b) { return a > b || a != a ? a : b; }

@@ -4,6 +4,7 @@ const WORKGROUP = 256;
 
 const FIRST_GROUP = 0;
 const ACCUMULATE = 1;
+const ZERO = 11;
 
 // Everything is bound `read_write`: one buffer cannot be bound both ways in a dispatch, even in
 // disjoint ranges. `memory0` holds the result.

@@ -55,7 +55,9 @@ fn floor_f32(x: f32) -> f32 { return floor(x); }
 fn isnan_f32(x: f32) -> i32 { return i32(is_nan(x)); }
 fn add_f32(a: f32, b: f32) -> f32 { return a + b; }
 fn sub_f32(a: f32, b: f32) -> f32 { return a - b; }
-fn mul_f32(a: f32, b: f32) -> f32 { return a * b; }
+// `a * b - max(a * b)` has to be exactly zero at the maximum. A zero that the compiler cannot see
+// keeps it from fusing the product into the subtraction.
+fn mul_f32(a: f32, b: f32) -> f32 { return as_f32(word_f32(a * b) ^ word_i32(argument(ZERO))); }
 fn div_f32(a: f32, b: f32) -> f32 { return a / b; }
 fn max_f32(a: f32, b: f32) -> f32 { return select(b, a, is_nan(a) || (!is_nan(b) && a > b)); }
 fn min_f32(a: f32, b: f32) -> f32 { return select(b, a, is_nan(a) || (!is_nan(b) && a < b)); }

@@ -13,6 +13,10 @@ pub enum ErrorKind {
     OverBudget,
     /// An index tensor points outside the axis that it indexes. Nothing was changed.
     IndexOutOfRange,
+    /// A condition given to [`Tensor::ensure`](crate::Tensor::ensure) is false. Nothing was changed.
+    ConditionFailed,
+    /// A tensor marked [`NeverStore`](crate::Hint::NeverStore) would have to be stored.
+    WouldStore,
     /// A tensor needs a value that an update has since replaced.
     Overwritten,
     /// An update failed part-way, so the parameter has to be loaded again.
@@ -54,6 +58,11 @@ impl Error {
         let mut error = Self::new(ErrorKind::OverBudget, message);
         error.0.fits_in_bytes = Some(fits_in_bytes);
         error
+    }
+
+    pub(crate) fn with_note(mut self, note: &str) -> Self {
+        self.0.message = format!("{}\nnote: {note}", self.0.message);
+        self
     }
 
     pub(crate) fn invalid(message: impl Into<String>) -> Self {

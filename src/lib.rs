@@ -36,14 +36,19 @@ mod runtime;
 mod tensor;
 
 pub use bytes::Bytes;
-pub use device::DeviceKind;
+pub use device::{DeviceKind, Offload};
 pub use error::{Error, ErrorKind, Result};
-pub use graph::{DType, Element, Limits};
+pub use graph::{DType, Element, Hint, Limits};
 pub use runtime::{Counters, Device, DeviceBuilder, Holder, Memory, Plan, Role};
 pub use tensor::{
-    Attention, Axes, Conv, CrossEntropy, Integer, Operand, Param, PerAxis, Pool, Reduction, Step,
-    Tensor, grad,
+    Attention, Axes, Conv, CrossEntropy, Integer, Operand, Outputs, Param, PerAxis, Pool,
+    Reduction, Step, Tensor, checkpoint, grad, invertible,
 };
+
+/// Locks state that is valid at every point where a panic can happen, so poisoning means nothing.
+fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
+}
 
 #[cfg(doctest)]
 #[doc = include_str!("../README.md")]

@@ -33,6 +33,10 @@ impl Bench {
         let (loss, gradients) = workload.step(&device)?;
         let mut peak_bytes = device.memory().peak_bytes;
         let grad_norm = norm(gradients)?;
+        // The norm is no part of a step, and neither is the arena that it left behind.
+        if grad_norm.is_some() {
+            device.release_cache();
+        }
         device.reset_peak();
         let (mut losses, mut seconds) = (vec![loss], Vec::new());
         for _ in 0..self.steps {
@@ -63,7 +67,8 @@ impl Workload {
     fn plan(&self, device: &Device) -> Result<Plan> {
         match &self.backward {
             Backward::Gradients(leaves) => with_gradients(device, &(self.loss)(), leaves)?.plan(),
-            Backward::Update(optimizer) => optimizer.plan(&self.loss),
+            Backward::AdamW(optimizer) => optimizer.plan(&self.loss),
+            Backward::Sgd(optimizer) => optimizer.plan(&self.loss),
         }
     }
 
@@ -71,7 +76,8 @@ impl Workload {
     fn step(&mut self, device: &Device) -> Result<(f32, Vec<Tensor>)> {
         let mut outputs = match &mut self.backward {
             Backward::Gradients(leaves) => with_gradients(device, &(self.loss)(), leaves)?.run()?,
-            Backward::Update(optimizer) => vec![optimizer.step(&self.loss)?],
+            Backward::AdamW(optimizer) => vec![optimizer.step(&self.loss)?],
+            Backward::Sgd(optimizer) => vec![optimizer.step(&self.loss)?],
         };
         Ok((outputs.remove(0).item()?, outputs))
     }

@@ -109,7 +109,7 @@ impl Corpus {
         (self.tokens.len() - 1) / self.length
     }
 
-    pub fn steps_per_epoch(&self) -> usize {
+    pub fn batches_per_epoch(&self) -> usize {
         self.windows() / self.batch
     }
 

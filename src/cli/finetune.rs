@@ -7,7 +7,7 @@ use clap::Args;
 use serde_json::json;
 use tightrope::models::{Gpt2, Gpt2Config};
 use tightrope::optim::AdamW;
-use tightrope::{Bytes, Device, Result};
+use tightrope::{Bytes, Device, Plan, Result, Tensor};
 
 use crate::corpus::{self, Corpus};
 use crate::hub::ModelFiles;
@@ -47,6 +47,14 @@ pub struct Finetune {
     #[arg(long, default_value = "5e-5", value_parser = options::rate)]
     lr: f64,
 
+    /// Batches whose gradients are averaged for each step
+    #[arg(long, value_name = "N", default_value = "1", value_parser = options::positive)]
+    accumulate: usize,
+
+    /// Scale the gradients down to this global norm if it is larger
+    #[arg(long, value_name = "NORM", value_parser = options::norm)]
+    clip: Option<f64>,
+
     /// The probability of every dropout [default: the model's own]
     #[arg(long, value_parser = options::probability)]
     dropout: Option<f64>,
@@ -79,7 +87,7 @@ impl Finetune {
         )?;
         drop(text);
         let corpus = Corpus::new(tokens, self.batch, seq, &self.text)?;
-        let steps = self.steps.unwrap_or(corpus.steps_per_epoch());
+        let steps = self.steps.unwrap_or((corpus.batches_per_epoch() / self.accumulate).max(1));
         output.text(format_args!(
             "{} on {device}: {steps} steps of {} × {seq}, from {} tokens",
             self.model,
@@ -88,18 +96,30 @@ impl Finetune {
         ))?;
 
         // Planning needs only shapes, so a step that cannot fit is refused before the download.
-        let optimizer = AdamW::new(&model).lr(self.lr);
+        let optimizer =
+            self.clip.into_iter().fold(AdamW::new(&model).lr(self.lr), AdamW::clip_norm);
         let started = Instant::now();
         let [x, y] = corpus.batches(&device, None).next().expect("batches never end");
-        let plan = optimizer.plan(|| model.loss(&x, &y))?;
+        let plans = self.plans(&optimizer, || self.loss(&model, &x, &y))?;
+        let plan = plans
+            .iter()
+            .map(|(plan, _)| plan)
+            .max_by_key(|plan| plan.peak_bytes())
+            .expect("a step has a plan");
         let plan_seconds = started.elapsed().as_secs_f64();
         output.text(format_args!("planned in {plan_seconds:.2} s: {plan}"))?;
         if self.dry_run {
+            let total = |figure: fn(&Plan) -> u64| -> u64 {
+                plans
+                    .iter()
+                    .map(|(plan, runs)| figure(plan).saturating_mul(*runs))
+                    .fold(0, u64::saturating_add)
+            };
             return output.record(json!({
                 "planned_bytes": plan.peak_bytes(),
-                "flops": plan.flops(),
-                "recomputed_flops": plan.recomputed_flops(),
-                "uploaded_bytes": plan.uploaded_bytes(),
+                "flops": total(Plan::flops),
+                "recomputed_flops": total(Plan::recomputed_flops),
+                "uploaded_bytes": total(Plan::uploaded_bytes),
                 "plan_seconds": plan_seconds,
             }));
         }
@@ -107,6 +127,20 @@ impl Finetune {
         model.load(&files.weights(output)?)?;
         output.text("the trained weights will not be saved")?;
         Training { device, model, optimizer, corpus, steps }.run(self, output)
+    }
+
+    /// One batch's share of a step's loss.
+    fn loss(&self, model: &Gpt2, x: &Tensor, y: &Tensor) -> Tensor {
+        model.loss(x, y) / self.accumulate as f64
+    }
+
+    /// The plans of one step, each with how often it runs.
+    fn plans(&self, optimizer: &AdamW, loss: impl FnOnce() -> Tensor) -> Result<Vec<(Plan, u64)>> {
+        if self.accumulate == 1 {
+            return Ok(vec![(optimizer.plan(loss)?, 1)]);
+        }
+        let [accumulate, apply] = optimizer.plan_accumulation(loss)?;
+        Ok(vec![(accumulate, self.accumulate as u64), (apply, 1)])
     }
 
     fn seq(&self, config: &Gpt2Config) -> Result<usize> {
@@ -132,13 +166,27 @@ impl Training {
     fn run(self, options: &Finetune, output: Output) -> Result<()> {
         let Self { device, model, mut optimizer, corpus, steps } = self;
         device.set_seed(options.seed);
-        let batches = corpus.batches(&device, (!options.no_shuffle).then_some(options.seed));
-        for (step, [x, y]) in (1..=steps).zip(batches) {
+        let mut batches = corpus.batches(&device, (!options.no_shuffle).then_some(options.seed));
+        for step in 1..=steps {
             let started = Instant::now();
-            let loss = model.loss(&x, &y);
-            let planned_bytes = optimizer.plan(|| loss.clone())?.peak_bytes();
+            let (mut loss, mut tokens, mut planned_bytes) = (0.0, 0, 0);
             device.reset_peak();
-            let loss: f32 = optimizer.step(|| loss)?.item()?;
+            for [x, y] in batches.by_ref().take(options.accumulate) {
+                let share = options.loss(&model, &x, &y);
+                let plans = options.plans(&optimizer, || share.clone())?;
+                planned_bytes =
+                    plans.iter().map(|(plan, _)| plan.peak_bytes()).fold(planned_bytes, u64::max);
+                let share = if options.accumulate == 1 {
+                    optimizer.step(|| share)
+                } else {
+                    optimizer.accumulate(|| share)
+                };
+                loss += share?.item::<f32>()?;
+                tokens += x.numel();
+            }
+            if options.accumulate > 1 {
+                optimizer.apply()?;
+            }
             let (seconds, memory) = (started.elapsed().as_secs_f64(), device.memory());
             if !loss.is_finite() {
                 return Err(invalid(format!(
@@ -147,7 +195,7 @@ impl Training {
             }
             output.text(format_args!(
                 "step {step}/{steps}  loss {loss:.4}  {:.0} tokens/s  peak {} of {}",
-                x.numel() as f64 / seconds,
+                tokens as f64 / seconds,
                 Bytes::new(memory.peak_bytes),
                 Bytes::new(memory.budget_bytes),
             ))?;

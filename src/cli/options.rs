@@ -1,7 +1,9 @@
 //! Options that several subcommands share, and parsers that say what is wrong with a number.
 
+use std::path::PathBuf;
+
 use clap::{Args, ValueEnum};
-use tightrope::{Bytes, Device, DeviceKind, Result};
+use tightrope::{Bytes, Device, DeviceBuilder, DeviceKind, Offload, Result};
 
 #[derive(Args)]
 pub struct DeviceOptions {
@@ -13,9 +15,17 @@ pub struct DeviceOptions {
     #[arg(long, value_enum, default_value = "auto")]
     device: Choice,
 
-    /// Where values may go that do not fit the budget
-    #[arg(long, value_enum, default_value = "none")]
-    offload: Offload,
+    /// Where values go that do not fit; auto is host memory for a discrete GPU, and else disk
+    #[arg(long, value_enum, default_value = "auto")]
+    offload: Tier,
+
+    /// The most to offload [default: the free host memory, or all of the disk]
+    #[arg(long, value_name = "SIZE")]
+    offload_cap: Option<Bytes>,
+
+    /// Where to offload to disk [default: a temporary directory that is not in RAM]
+    #[arg(long, value_name = "DIR")]
+    offload_dir: Option<PathBuf>,
 }
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -27,20 +37,30 @@ enum Choice {
 }
 
 #[derive(Clone, Copy, ValueEnum)]
-enum Offload {
+enum Tier {
+    Auto,
     None,
+    Host,
+    Disk,
 }
 
 impl DeviceOptions {
     pub fn open(&self) -> Result<Device> {
-        let Offload::None = self.offload;
         let builder = match self.device {
             Choice::Auto => Device::builder(),
             Choice::Cpu => Device::builder().kind(DeviceKind::Cpu),
             Choice::Wgpu => Device::builder().kind(DeviceKind::Wgpu),
             Choice::Cuda => Device::builder().kind(DeviceKind::Cuda),
         };
-        self.budget.into_iter().fold(builder, |builder, budget| builder.budget(budget)).open()
+        let builder = builder.offload(match self.offload {
+            Tier::Auto => Offload::Auto,
+            Tier::None => Offload::None,
+            Tier::Host => Offload::Host,
+            Tier::Disk => Offload::Disk,
+        });
+        let builder = self.offload_cap.into_iter().fold(builder, DeviceBuilder::offload_cap);
+        let builder = self.offload_dir.iter().fold(builder, DeviceBuilder::offload_directory);
+        self.budget.into_iter().fold(builder, DeviceBuilder::budget).open()
     }
 }
 
@@ -51,6 +71,10 @@ pub fn positive(text: &str) -> Result<usize, &'static str> {
 pub fn rate(text: &str) -> Result<f64, &'static str> {
     let rate = text.parse().ok().filter(|rate| (0.0..f64::from(f32::MAX)).contains(rate));
     rate.ok_or("it must be a finite number, at least 0")
+}
+
+pub fn norm(text: &str) -> Result<f64, &'static str> {
+    rate(text).ok().filter(|&norm| norm > 0.0).ok_or("it must be a finite number above 0")
 }
 
 pub fn probability(text: &str) -> Result<f64, &'static str> {

@@ -4,8 +4,9 @@
 
 use clap::ValueEnum;
 use tightrope::models::Gpt2;
-use tightrope::optim::AdamW;
-use tightrope::{Device, Result, Tensor};
+use tightrope::nn::{BatchNorm, Conv1d};
+use tightrope::optim::{AdamW, Sgd};
+use tightrope::{Conv, Device, Result, Tensor, module};
 
 use crate::hub::ModelFiles;
 use crate::output::Output;
@@ -20,6 +21,8 @@ pub enum Name {
     GatherMulSum,
     /// A product of two 512 MiB tensors, with gradients
     OffloadMul,
+    /// Training a dense-residual speech model with SGD
+    Jasper,
     /// Fine-tuning distilgpt2 with AdamW on 4 × 512 tokens
     Gpt2,
 }
@@ -32,7 +35,8 @@ pub struct Workload {
 pub enum Backward {
     /// The gradients of these tensors are computed and stored. There may be none.
     Gradients(Vec<Tensor>),
-    Update(AdamW),
+    AdamW(AdamW),
+    Sgd(Sgd),
 }
 
 impl Name {
@@ -45,6 +49,7 @@ impl Name {
             Self::Entropy => entropy(device),
             Self::GatherMulSum => gather_mul_sum(device),
             Self::OffloadMul => offload_mul(device),
+            Self::Jasper => jasper(device),
             Self::Gpt2 => gpt2(device, output)?,
         })
     }
@@ -95,6 +100,83 @@ fn offload_mul(device: &Device) -> Workload {
     }
 }
 
+struct ConvNorm {
+    conv: Conv1d,
+    norm: BatchNorm,
+}
+
+module!(ConvNorm { conv, norm });
+
+impl ConvNorm {
+    const CHANNELS: usize = 256;
+
+    fn new(device: &Device, size: usize, seed: u64) -> Self {
+        let conv = Conv1d::new(
+            device,
+            Self::CHANNELS,
+            Self::CHANNELS,
+            [size],
+            Conv::new().padding(size / 2),
+        );
+        let bound = ((Self::CHANNELS * size) as f64).powf(-0.5);
+        let weight = move |at| (uniform(seed, at) * 2.0 * bound - bound) as f32;
+        conv.weight.set(Tensor::from_fn(device, [Self::CHANNELS, Self::CHANNELS, size], weight));
+        Self { conv: conv.without_bias(), norm: BatchNorm::new(device, Self::CHANNELS) }
+    }
+
+    fn forward(&self, x: &Tensor) -> Tensor {
+        self.norm.forward(&self.conv.forward(x))
+    }
+}
+
+/// Three layers. Before the last activation, a projection of every earlier block's output joins in.
+struct JasperBlock {
+    main: [ConvNorm; 3],
+    residual: Vec<ConvNorm>,
+}
+
+module!(JasperBlock { main, residual });
+
+impl JasperBlock {
+    fn forward(&self, sources: &[Tensor]) -> Tensor {
+        let [inner @ .., last] = &self.main;
+        let x = inner.iter().fold(sources[sources.len() - 1].clone(), |x, layer| {
+            layer.forward(&x).leaky_relu(0.01)
+        });
+        let residuals = self.residual.iter().zip(sources);
+        residuals
+            .fold(last.forward(&x), |x, (layer, source)| x + layer.forward(source))
+            .leaky_relu(0.01)
+    }
+}
+
+fn jasper(device: &Device) -> Workload {
+    let mut seed = 99;
+    let mut layer = |size: usize| {
+        seed += 1;
+        ConvNorm::new(device, size, seed)
+    };
+    let blocks: Vec<JasperBlock> = (1..=5)
+        .map(|sources| JasperBlock {
+            main: [11; 3].map(&mut layer),
+            residual: (0..sources).map(|_| layer(1)).collect(),
+        })
+        .collect();
+    let signal = Tensor::from_fn(device, [8, ConvNorm::CHANNELS, 1024], |at| {
+        (uniform(1, at) * 2.0 - 1.0) as f32
+    });
+    Workload {
+        backward: Backward::Sgd(Sgd::new(&blocks).lr(0.01)),
+        loss: Box::new(move || {
+            let mut sources = vec![signal.clone()];
+            for block in &blocks {
+                sources.push(block.forward(&sources));
+            }
+            sources[blocks.len()].square().mean(..)
+        }),
+    }
+}
+
 fn gpt2(device: &Device, output: Output) -> Result<Workload> {
     let files = ModelFiles::new("distilbert/distilgpt2")?;
     let model = Gpt2::new(device, files.config(output)?.with_dropout(0.0))?;
@@ -102,7 +184,7 @@ fn gpt2(device: &Device, output: Output) -> Result<Workload> {
     let vocabulary = model.config().vocab_size as f64;
     let tokens = Tensor::from_fn(device, [4, 512], move |at| (uniform(1, at) * vocabulary) as i32);
     Ok(Workload {
-        backward: Backward::Update(AdamW::new(&model).lr(5e-5)),
+        backward: Backward::AdamW(AdamW::new(&model).lr(5e-5)),
         // The last position has no next token, so its target is the ignored one.
         loss: Box::new(move || model.loss(&tokens, &tokens.slice(1, 1..).pad_with(1, 0, 1, -100))),
     })

@@ -8,6 +8,7 @@ mod cuda;
 mod gpu;
 mod kind;
 mod ledger;
+mod tier;
 #[cfg(feature = "wgpu")]
 mod wgpu;
 
@@ -18,6 +19,8 @@ use futures::future::{BoxFuture, FutureExt};
 pub use kind::DeviceKind;
 pub(crate) use kind::{open, open_best};
 pub(crate) use ledger::{Charge, Ledger};
+pub use tier::Offload;
+pub(crate) use tier::{Extent, HostMemory, Tier, Transfer};
 
 use crate::Result;
 use crate::graph::kernel::{Kernel, Launch};
@@ -57,7 +60,22 @@ pub(crate) trait Backend: Send {
     /// Starts launches that the plan's verifier has accepted.
     fn submit<'a>(&'a mut self, batch: Batch<'a>) -> Pending<'a, ()>;
 
-    /// Waits for all submitted work, and reports any failure of it.
+    /// Allocates host memory for the offload tier, of a kind that this device copies fastest.
+    fn allocate_host(&self, bytes: u64) -> Result<HostMemory> {
+        Ok(Box::new(cpu::Allocation::new(bytes)?))
+    }
+
+    /// Begins a transfer once all earlier launches are done. Later launches need not wait for it.
+    fn start_transfer(&mut self, _ticket: usize, transfer: Transfer) -> Pending<'_, ()> {
+        transfer.through_host(self).boxed()
+    }
+
+    /// Makes later launches and transfers wait for the transfer that was started with this ticket.
+    fn finish_transfer(&mut self, _ticket: usize) -> Pending<'_, ()> {
+        ready(Ok(()))
+    }
+
+    /// Waits for all launches and transfers, and reports any failure of it.
     fn wait(&mut self) -> Pending<'_, ()>;
 }
 
@@ -67,6 +85,8 @@ pub(crate) struct Description {
     pub name: String,
     /// Whether a GPU is being emulated on the CPU.
     pub is_software: bool,
+    /// Whether its memory is apart from the host's, so that moving a value to the host saves any.
+    pub has_own_memory: bool,
     pub limits: Limits,
     pub costs: Costs,
     /// The budget when the user names none.

@@ -125,10 +125,40 @@ impl Costs {
     };
 }
 
+/// Typical speeds of a kind of offload tier.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct TierCosts {
+    pub latency_seconds: f64,
+    pub fetched_bytes_per_second: f64,
+    pub stored_bytes_per_second: f64,
+}
+
+impl TierCosts {
+    pub const HOST: Self = Self {
+        latency_seconds: 2e-5,
+        fetched_bytes_per_second: 1e10,
+        stored_bytes_per_second: 1e10,
+    };
+
+    /// A modest SSD, not the page cache: a machine that is short of memory has none to spare.
+    pub const DISK: Self = Self {
+        latency_seconds: 5e-5,
+        fetched_bytes_per_second: 1.5e9,
+        stored_bytes_per_second: 5e8,
+    };
+
+    pub fn seconds(&self, bytes: u64, is_fetch: bool) -> f64 {
+        let rate =
+            if is_fetch { self.fetched_bytes_per_second } else { self.stored_bytes_per_second };
+        self.latency_seconds + bytes as f64 / rate
+    }
+}
+
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Profile {
     pub limits: Limits,
     pub costs: Costs,
+    pub tier: Option<TierCosts>,
     /// Whether plans fill arena memory with NaN as soon as it is dead.
     pub scrub: bool,
 }

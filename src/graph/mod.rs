@@ -3,14 +3,16 @@
 //! Everything here is plain data.
 
 mod dtype;
+mod hint;
 pub(crate) mod kernel;
 mod limits;
 mod op;
 pub(crate) mod shape;
 
 pub use dtype::{DType, Element};
+pub use hint::Hint;
 pub use limits::Limits;
-pub(crate) use limits::{Costs, Profile, aligned};
+pub(crate) use limits::{Costs, Profile, TierCosts, aligned};
 pub(crate) use op::{BinaryOp, Derivative, Op, ReduceOp, UnaryOp};
 
 /// Every element type is stored in one 32-bit word.
@@ -41,6 +43,10 @@ pub(crate) struct Graph {
     /// The nodes whose values outlive the step.
     pub outputs: Vec<NodeId>,
     pub updates: Vec<Update>,
+    /// In order of their nodes.
+    pub hints: Vec<(NodeId, Hint)>,
+    /// Where the first backward pass begins, if there is one.
+    pub first_backward: Option<NodeId>,
 }
 
 /// Replaces the contents of a source in place.

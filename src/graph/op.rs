@@ -25,6 +25,9 @@ pub(crate) enum Op {
     /// The input, stored, but only ever a small piece at a time: whoever needs it later has it
     /// computed again by the same kernels, and so sees the same bits. Its gradient is too.
     Transient,
+    /// The first input as it is, in a step that fails with this message unless all of the second
+    /// is true.
+    Ensure(String),
     Reshape,
     /// Axis `i` is the input's axis `order[i]`.
     Permute(Vec<usize>),
@@ -97,6 +100,15 @@ impl Op {
 pub(crate) enum Derivative {
     /// No gradient passes, and there is no second input.
     None,
+    /// The gradient passes to the first input as it is. Any others are only carried along.
+    Identity,
+    /// As `Identity`, for an output of a function whose inputs are rebuilt for the backward pass.
+    /// The other inputs are the function's inputs, its outputs, the inverse's stand-ins for those,
+    /// and what the inverse makes of them.
+    Inverse {
+        inputs: usize,
+        outputs: usize,
+    },
     Softmax {
         axis: usize,
     },

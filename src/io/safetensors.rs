@@ -11,8 +11,8 @@ use std::sync::{Arc, Mutex};
 use safetensors::Dtype;
 use safetensors::tensor::Metadata;
 
+use crate::lock;
 use crate::nn::Module;
-use crate::runtime::lock;
 use crate::{DType, Device, Error, ErrorKind, Result, Tensor};
 
 /// The format's own limit on its header.

@@ -14,12 +14,16 @@ pub struct Gpt2Config {
     /// The number of tokens.
     pub vocab_size: usize,
     /// The longest sequence.
+    #[serde(alias = "max_position_embeddings")]
     pub n_positions: usize,
     /// The width of the residual stream.
+    #[serde(alias = "hidden_size")]
     pub n_embd: usize,
     /// The number of blocks.
+    #[serde(alias = "num_hidden_layers")]
     pub n_layer: usize,
     /// The number of attention heads.
+    #[serde(alias = "num_attention_heads")]
     pub n_head: usize,
     /// The width inside the feed-forward layers. The default is four times `n_embd`.
     pub n_inner: Option<usize>,
@@ -107,6 +111,12 @@ impl Gpt2Config {
             sizes.iter().find(|(_, size, most)| !(1..=*most).contains(size))
         {
             return Err(unsupported(format!("has `{name}` {size}, which is not from 1 to {most}")));
+        }
+        if self.layer_norm_epsilon < 0.0 {
+            return Err(unsupported(format!(
+                "has a negative `layer_norm_epsilon`, {}",
+                self.layer_norm_epsilon
+            )));
         }
         if !self.n_embd.is_multiple_of(self.n_head) {
             return Err(unsupported(format!(

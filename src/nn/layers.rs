@@ -2,6 +2,13 @@
 
 use crate::{Device, Param, Tensor, module};
 
+/// A parameter that is uniform within `±1 / sqrt(fan_in)`.
+#[track_caller]
+pub(super) fn uniform(device: &Device, shape: &[usize], fan_in: usize) -> Param {
+    let bound = (fan_in.max(1) as f64).powf(-0.5);
+    Param::new(Tensor::rand(device, shape) * (2.0 * bound) - bound)
+}
+
 /// `x Wᵀ + b` over the last axis.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
@@ -18,10 +25,9 @@ impl Linear {
     /// A layer whose parameters are uniform within `±1 / sqrt(inputs)`.
     #[track_caller]
     pub fn new(device: &Device, inputs: usize, outputs: usize) -> Self {
-        let bound = (inputs.max(1) as f64).powf(-0.5);
         Self {
-            weight: Param::new(Tensor::rand(device, [outputs, inputs]) * (2.0 * bound) - bound),
-            bias: Some(Param::new(Tensor::rand(device, [outputs]) * (2.0 * bound) - bound)),
+            weight: uniform(device, &[outputs, inputs], inputs),
+            bias: Some(uniform(device, &[outputs], inputs)),
         }
     }
 

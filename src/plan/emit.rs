@@ -1,32 +1,35 @@
 //! Writes a layout out as launches that a device can run.
 
+use std::collections::BTreeSet;
 use std::ops::Range;
 use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
 
-use super::evict::{Run, SlotId};
-use super::lineage::Lineage;
-use super::program::{Access, Home, Operation, Program};
+use super::program::{Access, Home, Operation, Program, ValueId};
 use super::search::Layout;
 use super::split::{Effect, PieceId, Tiling};
-use super::{Contents, Holder, Plan, Purpose};
+use super::timeline::{Run, SlotId};
+use super::traffic::{Traffic, traffic};
+use super::{Command, Contents, Holder, Plan, Purpose};
 use crate::graph::kernel::{
     Addressing, Body, Bounds, Instruction, Kernel, KernelKind, Launch, Operand, Region,
 };
 use crate::graph::{DType, Profile, WORD};
 
-pub(super) fn emit(
-    program: &Program,
-    lineage: &Lineage,
-    layout: &Layout,
-    profile: &Profile,
-) -> Plan {
-    let tiling = &lineage.tiling;
+pub(super) fn emit(layout: &Layout, profile: &Profile) -> Plan {
+    let (program, lineage, tiling) = (&*layout.program, &*layout.lineage, &layout.lineage.tiling);
+    let Traffic { transfers, commands, spill_bytes } = traffic(layout);
+    let streamed = program.values.iter().filter(|value| value.streamed);
+    let streamed: BTreeSet<Home> = streamed.map(|value| value.home.before_update()).collect();
     let mut plan = Plan {
+        transfers,
         buffers: layout.placement.buffers.clone(),
         arena_buffers: layout.placement.buffers.len(),
-        unconstrained: layout.is_unconstrained(),
+        streamed: streamed.into_iter().collect(),
+        spill_bytes,
+        checks: program.check_reasons.clone(),
+        unconstrained: layout.unconstrained,
         holders: holders(program, tiling, layout),
         ..Plan::default()
     };
@@ -34,28 +37,31 @@ pub(super) fn emit(
     plan.contents = (tiling.pieces.iter().zip(&lineage.recipes).zip(&pages))
         .map(|((piece, recipe), &page)| Contents {
             home: program.values[piece.value].home,
+            bytes: piece.elements.start as u64 * WORD..piece.elements.end as u64 * WORD,
             page,
             writes: recipe.tiles.len(),
             is_check: program.checks.contains(&piece.value),
         })
         .collect();
 
-    let mut emitter = Emitter { tiling, layout, pages, plan, kernels: FxHashMap::default() };
-    for (position, run) in layout.timeline.runs.iter().enumerate() {
-        emitter.run(run, program);
-        if profile.scrub {
-            let slots = run.slots.iter().flatten();
-            for &slot in slots.filter(|&&slot| layout.timeline.slots[slot].last == position) {
-                emitter.scrub(slot);
-            }
+    let mut dead_before = vec![Vec::new(); commands.len()];
+    for (id, slot) in layout.timeline.slots.iter().enumerate().filter(|_| profile.scrub) {
+        dead_before[slot.last + 1].push(id);
+    }
+    let mut emitter =
+        Emitter { tiling, layout, pages, plan, kernels: FxHashMap::default(), checked: false };
+    for (position, (commands, dead)) in commands.iter().zip(dead_before).enumerate() {
+        let is_store = |command: &Command| matches!(*command, Command::Start(id) | Command::Wait(id) if !emitter.plan.transfers[id].is_fetch);
+        let (stores, fetches) = commands.split_at(commands.partition_point(is_store));
+        emitter.plan.commands.extend(stores);
+        dead.into_iter().for_each(|slot| emitter.scrub(slot));
+        emitter.plan.commands.extend(fetches);
+        if let Some(run) = layout.timeline.runs.get(position) {
+            emitter.run(run, program);
         }
     }
-    let mut plan = emitter.plan;
-    let is_update = |purpose: &Purpose| {
-        purpose.pieces[0].is_some_and(|piece| matches!(plan.contents[piece].home, Home::Updated(_)))
-    };
-    plan.first_update = plan.purposes.iter().position(is_update).unwrap_or(plan.launches.len());
-    plan
+    emitter.check_once();
+    emitter.plan
 }
 
 /// Lists the pages of the sources and then of the outputs as buffers. Returns each piece's.
@@ -63,6 +69,7 @@ fn add_pages(plan: &mut Plan, program: &Program, tiling: &Tiling) -> Vec<Option<
     let mut housed: Vec<((bool, usize), Range<PieceId>)> = Vec::new();
     for (value, pieces) in program.values.iter().zip(&tiling.pieces_of) {
         match value.home {
+            _ if value.streamed => {}
             Home::Source(n) | Home::Updated(n) => housed.push(((false, n), pieces.clone())),
             Home::Output(n) => housed.push(((true, n), pieces.clone())),
             Home::Arena => {}
@@ -83,23 +90,21 @@ fn add_pages(plan: &mut Plan, program: &Program, tiling: &Tiling) -> Vec<Option<
 /// What the arena holds when it is fullest, largest first.
 fn holders(program: &Program, tiling: &Tiling, layout: &Layout) -> Vec<Holder> {
     let slots = &layout.timeline.slots;
-    let mut change = vec![0i64; layout.timeline.runs.len() + 1];
-    for slot in slots {
-        change[slot.first] += slot.bytes as i64;
-        change[slot.last + 1] -= slot.bytes as i64;
-    }
-    let live = change.iter().scan(0, |live, change| {
-        *live += change;
-        Some(*live)
-    });
-    let peak = live.enumerate().max_by_key(|&(_, live)| live).map_or(0, |(at, _)| at);
+    let live = layout.timeline.live_bytes();
+    let peak = (0..live.len()).max_by_key(|&run| live[run]).unwrap_or(0);
 
-    let mut tenants = FxHashMap::default();
-    for run in layout.timeline.runs.iter().take(peak + 1) {
-        if let Some(slot) = run.slots[0].filter(|&slot| slots[slot].last >= peak) {
-            tenants.insert(slot, tiling.pieces[tiling.tiles[run.tile].written()].value);
-        }
-    }
+    let fetched = layout
+        .timeline
+        .moves
+        .iter()
+        .filter(|transfer| transfer.is_fetch)
+        .map(|t| (t.slot, t.piece));
+    let runs = layout.timeline.runs.iter().take(peak + 1);
+    let written = runs.filter_map(|run| Some((run.slots[0]?, tiling.tiles[run.tile].written())));
+    let tenants: FxHashMap<SlotId, ValueId> = (fetched.chain(written))
+        .filter(|&(slot, _)| (slots[slot].first..=slots[slot].last).contains(&peak))
+        .map(|(slot, piece)| (slot, tiling.pieces[piece].value))
+        .collect();
     let mut bytes_of = FxHashMap::default();
     for (slot, value) in tenants {
         *bytes_of.entry(program.values[value].origin).or_default() += slots[slot].bytes;
@@ -116,6 +121,7 @@ struct Emitter<'a> {
     pages: Vec<Option<usize>>,
     plan: Plan,
     kernels: FxHashMap<Kernel, usize>,
+    checked: bool,
 }
 
 impl Emitter<'_> {
@@ -149,14 +155,28 @@ impl Emitter<'_> {
             Effect::Clear => self.fill(self.region(tile.written(), run.slots[0]), 0),
             _ => self.launch(run, operation),
         };
+        if matches!(program.values[operation.result()].home, Home::Updated(_)) {
+            self.check_once();
+        }
+        let begins = self.layout.lineage.recipes[tile.written()].tiles[0] == run.tile;
+        self.push(launch, Purpose { pieces: tile.pieces.clone(), begins });
+    }
+
+    fn push(&mut self, launch: Launch, purpose: Purpose) {
+        self.plan.commands.push(Command::Launch(self.plan.launches.len()));
         self.plan.launches.push(launch);
-        self.plan.purposes.push(Purpose { pieces: tile.pieces.clone() });
+        self.plan.purposes.push(purpose);
+    }
+
+    fn check_once(&mut self) {
+        if !std::mem::replace(&mut self.checked, true) {
+            self.plan.commands.push(Command::Check);
+        }
     }
 
     fn scrub(&mut self, slot: SlotId) {
         let launch = self.fill(self.slot_region(slot), f32::NAN.to_bits());
-        self.plan.launches.push(launch);
-        self.plan.purposes.push(Purpose { pieces: vec![None] });
+        self.push(launch, Purpose { pieces: vec![None], begins: true });
     }
 
     fn fill(&mut self, region: Region, word: u32) -> Launch {

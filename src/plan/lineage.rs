@@ -4,7 +4,7 @@ use super::order::Schedule;
 use super::program::Program;
 use super::sequence::overwritten_values;
 use super::split::{PieceId, TileId, Tiling};
-use crate::graph::Costs;
+use crate::graph::Profile;
 
 #[derive(Clone)]
 pub(super) struct Recipe {
@@ -27,12 +27,19 @@ pub(super) struct Lineage {
     pub in_arena: Vec<bool>,
     /// The time at which each position starts without recomputation, then the total.
     pub clock: Vec<f64>,
+    /// For each position, whether it belongs to the backward pass or the update.
+    pub is_backward: Vec<bool>,
+    pub position_of: Vec<usize>,
+    /// The elements in the largest piece that passes through the arena.
+    pub largest_piece: usize,
+    /// The time to fetch each streamed source, and to store each streamed result, once.
+    streaming_seconds: f64,
 }
 
 impl Lineage {
-    pub fn new(program: &Program, tiling: Tiling, schedule: Schedule, costs: &Costs) -> Self {
+    pub fn new(program: &Program, tiling: Tiling, schedule: Schedule, profile: &Profile) -> Self {
         let in_arena: Vec<bool> =
-            tiling.pieces.iter().map(|piece| program.is_temporary(piece.value)).collect();
+            tiling.pieces.iter().map(|piece| program.is_in_arena(piece.value)).collect();
         let blank = Recipe {
             tiles: Vec::new(),
             inputs: Vec::new(),
@@ -55,16 +62,22 @@ impl Lineage {
             }
         }
 
-        let mut clock = vec![0.0];
+        let (mut clock, mut is_backward) = (vec![0.0], Vec::new());
+        let mut position_of = vec![0; tiling.tiles.len()];
         for (position, &id) in schedule.tiles.iter().enumerate() {
             let tile = &tiling.tiles[id];
-            let seconds = tile.seconds(&program.operations[tile.operation], costs);
+            let seconds = tile.seconds(&program.operations[tile.operation], &profile.costs);
             clock.push(clock[position] + seconds);
+            position_of[id] = position;
+            let value = tiling.pieces[tile.written()].value;
+            is_backward.push(
+                program.first_backward.is_some_and(|first| program.values[value].origin >= first),
+            );
             let expires = tile.reads().map(|piece| recipes[piece].expires).min();
             let recipe = &mut recipes[tile.written()];
             recipe.tiles.push(id);
             recipe.seconds += seconds;
-            if in_arena[tile.written()] {
+            if program.is_temporary(value) {
                 recipe.inputs.extend(tile.reads().filter(|&piece| in_arena[piece]));
                 recipe.expires = recipe.expires.min(expires.unwrap_or(usize::MAX));
             }
@@ -73,10 +86,41 @@ impl Lineage {
             recipe.inputs.sort_unstable();
             recipe.inputs.dedup();
         }
-        Self { tiling, schedule, recipes, in_arena, clock }
+        let (mut largest_piece, mut streaming_seconds) = (0, 0.0);
+        for (piece, recipe) in tiling.pieces.iter().zip(&recipes) {
+            let is_used = !(recipe.tiles.is_empty() && recipe.uses.is_empty());
+            if is_used && program.is_in_arena(piece.value) {
+                largest_piece = largest_piece.max(piece.elements.len());
+            }
+            if let Some(tier) =
+                profile.tier.filter(|_| is_used && program.values[piece.value].streamed)
+            {
+                streaming_seconds += tier.seconds(piece.bytes(), recipe.tiles.is_empty());
+            }
+        }
+        Self {
+            tiling,
+            schedule,
+            recipes,
+            in_arena,
+            clock,
+            is_backward,
+            position_of,
+            largest_piece,
+            streaming_seconds,
+        }
     }
 
-    /// The time of the step without recomputation.
+    pub fn tile_seconds(&self, tile: TileId) -> f64 {
+        self.clock[self.position_of[tile] + 1] - self.clock[self.position_of[tile]]
+    }
+
+    /// The time of the step with room to spare.
+    pub fn least_seconds(&self) -> f64 {
+        self.seconds() + self.streaming_seconds
+    }
+
+    /// The time of the step's kernels without recomputation.
     pub fn seconds(&self) -> f64 {
         self.clock[self.clock.len() - 1]
     }

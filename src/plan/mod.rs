@@ -7,32 +7,41 @@
 //! | [`sequence`] | order the nests, with each update as early as is safe |
 //! | [`split`] | cut values into pieces and nests into tiles |
 //! | [`order`] | interleave tiles so that pieces die young |
-//! | [`evict`] | drop and recompute pieces under pressure |
+//! | [`evict`] | drop or offload pieces under pressure |
+//! | [`overlap`] | stretch transfers under kernels |
 //! | [`place`] | give each piece an address |
 //! | [`emit`], [`verify`] | write the launches, and replay them independently |
 //!
-//! [`search`] runs the passes from `split` to `place` for a few piece sizes.
+//! [`search`] runs the passes from `split` to `place` for a few piece sizes, and [`strategy`]
+//! runs that for a few layouts and choices of [`residency`].
 
 mod emit;
 mod evict;
 mod fuse;
 mod lineage;
 mod order;
+mod overlap;
 mod place;
 mod program;
+mod residency;
 mod search;
 mod sequence;
 mod simplify;
 mod split;
 mod stage;
+mod strategy;
 #[cfg(test)]
 mod tests;
+mod timeline;
+mod traffic;
 mod verify;
 
-use program::Home;
-pub(crate) use simplify::{INDICES_IN_RANGE, IndexCheck};
+use std::ops::Range;
 
-use crate::graph::kernel::{Kernel, Launch};
+pub(crate) use program::Home;
+pub(crate) use simplify::{CHECK_PASSED, Check};
+
+use crate::graph::kernel::{Kernel, Launch, Region};
 use crate::graph::{Graph, NodeId, Profile};
 use crate::{Error, ErrorKind, Result};
 
@@ -40,14 +49,19 @@ use crate::{Error, ErrorKind, Result};
 #[derive(Clone, Default)]
 pub(crate) struct Plan {
     pub kernels: Vec<Kernel>,
+    pub commands: Vec<Command>,
+    /// In the order in which the commands name them.
     pub launches: Vec<Launch>,
-    /// The size of each buffer that launches name: the arena's, then the pages of each source, of
-    /// each output, and of each check.
+    pub transfers: Vec<Transfer>,
+    /// The size of each buffer that launches name: the arena's, then the pages of each resident
+    /// source, of each resident output, and of each check.
     pub buffers: Vec<u64>,
     pub arena_buffers: usize,
-    pub checks: Vec<IndexCheck>,
-    /// The launches before this one finish every check, and change nothing that existed before.
-    pub first_update: usize,
+    /// The sources and outputs that live in the offload tier, before the step and after it, sorted.
+    pub streamed: Vec<Home>,
+    /// The size of the tier's space for intermediate values.
+    pub spill_bytes: u64,
+    pub checks: Vec<Check>,
     pub flops: u64,
     pub recomputed_flops: u64,
     /// Whether a larger budget would give the same plan.
@@ -66,9 +80,35 @@ impl Plan {
         self.buffers.iter().sum()
     }
 
+    pub fn is_streamed(&self, home: Home) -> bool {
+        self.streamed.binary_search(&home).is_ok()
+    }
+
     pub fn arena(&self) -> &[u64] {
         &self.buffers[..self.arena_buffers]
     }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Command {
+    Launch(usize),
+    /// Begins a transfer, once all earlier launches are done.
+    Start(usize),
+    /// Makes later commands wait for a transfer.
+    Wait(usize),
+    /// Reads the checks. Nothing that existed before the step is changed until after this.
+    Check,
+}
+
+/// A copy between the arena and the offload tier.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Transfer {
+    pub is_fetch: bool,
+    pub region: Region,
+    /// The value whose space in the tier it uses. Intermediate values share that of `Arena`.
+    pub home: Home,
+    pub offset: u64,
+    piece: usize,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -82,38 +122,45 @@ pub(crate) struct Holder {
 struct Purpose {
     /// The piece behind each access.
     pieces: Vec<Option<usize>>,
+    /// Whether it is the first to write its piece.
+    begins: bool,
 }
 
 #[derive(Clone)]
 struct Contents {
     home: Home,
-    /// The buffer, for a piece outside the arena.
+    /// Where it lies in its value.
+    bytes: Range<u64>,
+    /// The buffer, for a resident piece.
     page: Option<usize>,
     /// How many launches make it whole.
     writes: usize,
     is_check: bool,
 }
 
-/// The fastest plan found that takes at most `room` bytes, sources and outputs included.
+/// Why there is no plan at any budget.
+#[derive(Debug)]
+pub(crate) enum Failure {
+    /// This node is [`Hint::NeverStore`](crate::Hint::NeverStore), but has to be stored.
+    Stored {
+        origin: NodeId,
+        reason: &'static str,
+    },
+    Other(Error),
+}
+
+impl From<Error> for Failure {
+    fn from(error: Error) -> Self {
+        Self::Other(error)
+    }
+}
+
+/// The fastest plan found that takes at most `room` bytes, resident sources and outputs included.
 ///
 /// If there is none, the result is the smallest plan found. That one does not depend on `room`, so
 /// a step is accepted whenever it has at least that much.
-pub(crate) fn plan(graph: &Graph, profile: &Profile, room: u64) -> Result<Plan> {
-    let simplified = simplify::simplify(graph);
-    let mut program = fuse::fuse(&simplified, &profile.limits)?;
-    stage::stage(&mut program, &profile.costs);
-    sequence::sequence(&mut program);
-
-    let housed: u64 = (program.values.iter())
-        .filter(|value| matches!(value.home, Home::Source(_) | Home::Output(_)))
-        .flat_map(|value| profile.limits.page_bytes(&value.shape))
-        .sum();
-    let mut search = search::Search::new(&program, profile)?;
-    let layout = (room.checked_sub(housed).and_then(|arena| search.fastest(arena)))
-        .unwrap_or_else(|| search.smallest(housed / 256));
-
-    let mut plan = emit::emit(&program, search.lineage(&layout), &layout, profile);
-    plan.checks = simplified.checks;
+pub(crate) fn plan(graph: &Graph, profile: &Profile, room: u64) -> Result<Plan, Failure> {
+    let plan = emit::emit(&strategy::choose(graph, profile, room)?, profile);
     verify::verify(&plan, &profile.limits).map_err(|fault| {
         Error::new(ErrorKind::Internal, format!("the planner made an invalid plan: {fault}"))
     })?;

@@ -98,7 +98,7 @@ impl Scan<'_> {
     fn cut_temporaries(&self, id: OperationId) -> impl Iterator<Item = ValueId> {
         let operation = &self.program.operations[id];
         (operation.inputs().chain([operation.result()]))
-            .filter(|&value| self.program.is_temporary(value) && self.tiling.is_cut(value))
+            .filter(|&value| self.program.is_in_arena(value) && self.tiling.is_cut(value))
     }
 
     /// Gives an operation's tiles their phases, unless it gains nothing from being in the loop.

@@ -2,7 +2,8 @@
 
 use std::cmp::Reverse;
 
-use super::evict::{Slot, SlotId};
+use super::timeline::{Slot, SlotId};
+use crate::graph::shape;
 
 pub(super) struct Placement {
     /// For each slot, its buffer and its offset there.
@@ -17,8 +18,20 @@ impl Placement {
     }
 }
 
-/// `slots` are in order of their first run. No buffer grows past `buffer_bytes`.
+/// No buffer grows past `buffer_bytes`.
 pub(super) fn place(slots: &[Slot], buffer_bytes: u64) -> Placement {
+    let mut by_time: Vec<SlotId> = (0..slots.len()).collect();
+    by_time.sort_by_key(|&id| slots[id].first);
+    let sorted: Vec<Slot> = by_time.iter().map(|&id| slots[id]).collect();
+    let Placement { addresses, buffers } = place_sorted(&sorted, buffer_bytes);
+    Placement {
+        addresses: shape::inverse(&by_time).iter().map(|&at| addresses[at]).collect(),
+        buffers,
+    }
+}
+
+/// `slots` are in order of their first run.
+fn place_sorted(slots: &[Slot], buffer_bytes: u64) -> Placement {
     let mut by_size: Vec<SlotId> = (0..slots.len()).collect();
     by_size
         .sort_by_key(|&id| (Reverse(slots[id].bytes), Reverse(slots[id].last - slots[id].first)));

@@ -3,14 +3,15 @@
 use std::ops::Range;
 use std::sync::Arc;
 
+use super::Check;
 use crate::graph::kernel::{Body, Bounds, Instruction, KernelKind, RESULT, Scalar};
-use crate::graph::{DType, NodeId};
+use crate::graph::{DType, Hint, NodeId};
 
 pub(super) type ValueId = usize;
 pub(super) type OperationId = usize;
 
 /// Where a value lives.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(crate) enum Home {
     /// In the pages of the step's n-th source, before any update.
     Source(usize),
@@ -21,6 +22,13 @@ pub(crate) enum Home {
     Arena,
 }
 
+impl Home {
+    /// The home that names the same memory before the step.
+    pub(super) fn before_update(self) -> Self {
+        if let Self::Updated(source) = self { Self::Source(source) } else { self }
+    }
+}
+
 #[derive(Clone, Debug)]
 pub(super) struct Value {
     pub shape: Vec<usize>,
@@ -28,6 +36,9 @@ pub(super) struct Value {
     pub home: Home,
     /// See [`Op::Transient`](crate::graph::Op::Transient).
     pub transient: bool,
+    pub hint: Option<Hint>,
+    /// Whether its home is in the offload tier, so that kernels see it only in the arena.
+    pub streamed: bool,
     /// The node of the original graph that it stands for.
     pub origin: NodeId,
 }
@@ -241,14 +252,22 @@ pub(super) struct Program {
     pub values: Vec<Value>,
     /// Producers come before their readers.
     pub operations: Vec<Operation>,
-    /// The values that hold the results of index checks.
+    /// The values that hold the results of checks.
     pub checks: Vec<ValueId>,
+    /// What each of them means.
+    pub check_reasons: Vec<Check>,
+    /// Values of this origin and later belong to the backward pass or the update.
+    pub first_backward: Option<NodeId>,
 }
 
 impl Program {
     pub fn add_value(&mut self, value: Value) -> ValueId {
         self.values.push(value);
         self.values.len() - 1
+    }
+
+    pub fn is_in_arena(&self, value: ValueId) -> bool {
+        self.is_temporary(value) || self.values[value].streamed
     }
 
     pub fn is_temporary(&self, value: ValueId) -> bool {

@@ -107,7 +107,7 @@ pub(super) struct Tiling {
     pub tiles_of: Vec<Range<TileId>>,
 }
 
-/// Cuts temporaries to at most `piece_len` elements. `None` if it takes over `max_tiles` tiles.
+/// Cuts what passes through the arena to at most `piece_len` elements. `None` if it takes over `max_tiles` tiles.
 pub(super) fn split(
     program: &Program,
     limits: &Limits,
@@ -116,7 +116,9 @@ pub(super) fn split(
 ) -> Option<Tiling> {
     let mut tiling = Tiling { pieces_of: vec![0..0; program.values.len()], ..Tiling::default() };
     for (id, value) in program.values.iter().enumerate() {
-        if !program.is_temporary(id) {
+        if value.streamed {
+            tiling.add_pieces(id, &shape::cuts(&value.shape, piece_len));
+        } else if !program.is_temporary(id) {
             tiling.add_pieces(id, &limits.pages(&value.shape));
         }
     }
@@ -161,7 +163,7 @@ impl Tiling {
         }
         let (_, leader) = (operation.accesses[1..].iter())
             .filter_map(|access| Some((access.value?, access)))
-            .filter(|&(value, _)| program.is_temporary(value) && self.is_cut(value))
+            .filter(|&(value, _)| program.is_in_arena(value) && self.is_cut(value))
             .max_by_key(|&(value, _)| program.values[value].len())?;
         let mut written: Vec<[i64; 2]> = Bisection::new(operation, |r| self.crossing(leader, r))
             .map(|ranges| operation.accesses[RESULT].footprint(&ranges))

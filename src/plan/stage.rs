@@ -59,6 +59,7 @@ fn split_off_parts(
         shape: partial_shape.clone(),
         home: Home::Arena,
         transient: false,
+        hint: None,
         ..program.values[first.result()].clone()
     };
     let partial = program.add_value(partial);

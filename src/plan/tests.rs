@@ -1,12 +1,15 @@
 //! The planner on graphs made by hand, with no device.
 
 use super::*;
-use crate::graph::{BinaryOp, Costs, DType, Limits, Node, Op, ReduceOp, UnaryOp, Update};
+use crate::graph::{
+    BinaryOp, Costs, DType, Limits, Node, Op, ReduceOp, TierCosts, UnaryOp, Update,
+};
 
 #[derive(Default)]
 struct Builder {
     graph: Graph,
     sources: usize,
+    tier: Option<TierCosts>,
 }
 
 impl Builder {
@@ -22,7 +25,12 @@ impl Builder {
     }
 
     fn plan(&self, limits: Limits, room: u64) -> Plan {
-        plan(&self.graph, &Profile { limits, costs: Costs::CPU, scrub: false }, room).unwrap()
+        plan(
+            &self.graph,
+            &Profile { limits, costs: Costs::CPU, tier: self.tier, scrub: false },
+            room,
+        )
+        .unwrap()
     }
 }
 
@@ -123,30 +131,72 @@ fn the_smallest_plan_does_not_depend_on_the_room() {
     }
 }
 
+#[track_caller]
+fn assert_rejected(good: &Plan, fault: &str, corrupt: fn(&mut Plan)) {
+    let mut plan = good.clone();
+    corrupt(&mut plan);
+    let verdict = verify::verify(&plan, &Limits::default()).unwrap_err();
+    assert!(verdict.contains(fault), "{verdict}");
+}
+
+/// Doubles a source of 4 MiB in place, in 1 MiB.
+fn streamed_update() -> Plan {
+    let mut b = Builder { tier: Some(TierCosts::HOST), ..Builder::default() };
+    let target = b.source(&[1024, 1024]);
+    let value = b.add(Op::Binary(BinaryOp::Add), &[target, target], &[1024, 1024]);
+    b.graph.updates.push(Update { target, value });
+    b.plan(Limits::default(), 1 << 20)
+}
+
+#[test]
+fn a_streamed_value_moves_once_each_way_and_transfers_overlap_kernels() {
+    let plan = streamed_update();
+    for is_fetch in [true, false] {
+        let transfers = plan.transfers.iter().enumerate().filter(|(_, t)| t.is_fetch == is_fetch);
+        assert_eq!(transfers.clone().map(|(_, t)| t.region.bytes).sum::<u64>(), 4 << 20);
+        let position = |command| plan.commands.iter().position(|&other| other == command).unwrap();
+        let spans =
+            transfers.map(|(id, _)| position(Command::Start(id))..position(Command::Wait(id)));
+        let overlapped = spans.clone().filter(|span| {
+            plan.commands[span.clone()].iter().any(|c| matches!(c, Command::Launch(_)))
+        });
+        assert!(overlapped.count() + 1 >= spans.count().max(2), "{:?}", plan.commands);
+    }
+}
+
+#[test]
+fn the_verifier_rejects_corrupted_transfers() {
+    let good = streamed_update();
+    let rejects = |fault, corrupt| assert_rejected(&good, fault, corrupt);
+    rejects("does not hold its input", |plan| {
+        plan.commands.retain(|command| *command != Command::Wait(0))
+    });
+    rejects("has not started", |plan| {
+        plan.commands.retain(|command| *command != Command::Start(0))
+    });
+    rejects("that a transfer is using", |plan| {
+        plan.commands.retain(|command| *command != Command::Wait(1))
+    });
+    rejects("does not hold its piece", |plan| plan.transfers[0].offset += 4);
+    rejects("unfinished", |plan| plan.transfers.last_mut().unwrap().home = Home::Output(0));
+}
+
 #[test]
 fn the_verifier_rejects_corrupted_plans() {
     let limits = Limits::default();
     let good = there_and_back(4).plan(limits, u64::MAX);
-    let rejects = |fault: &str, corrupt: fn(&mut Plan)| {
-        let mut plan = good.clone();
-        corrupt(&mut plan);
-        let verdict = verify::verify(&plan, &limits).unwrap_err();
-        assert!(verdict.contains(fault), "{verdict}");
-    };
-    rejects("does not hold its input", |plan| {
-        plan.launches.swap(0, 1);
-        plan.purposes.swap(0, 1);
-    });
+    let rejects = |fault, corrupt| assert_rejected(&good, fault, corrupt);
+    rejects("does not hold its input", |plan| plan.commands.swap(0, 1));
     rejects("does not hold its input", |plan| {
         plan.launches[2].bindings[0] = plan.launches[0].bindings[0]
     });
     rejects("overlapping", |plan| plan.launches[1].bindings[0] = plan.launches[1].bindings[1]);
     rejects("reaches outside", |plan| plan.launches[0].accesses[2].offset += 1);
-    rejects("accumulates into", |plan| plan.launches[0].accumulate = true);
+    rejects("holds something else", |plan| plan.launches[0].accumulate = true);
     rejects("misstates the size", |plan| plan.buffers[0] += 256);
     rejects("outside its buffer", |plan| plan.buffers[0] -= 256);
-    rejects("before the indices are checked", |plan| plan.first_update += 1);
-    rejects("unfinished", |plan| drop(plan.launches.pop()));
+    rejects("before the checks", |plan| plan.commands.retain(|command| *command != Command::Check));
+    rejects("unfinished", |plan| _ = plan.commands.pop());
     rejects("overwrites its input", |plan| {
         let update = plan.launches.last_mut().unwrap();
         update.accesses[1].strides.reverse();

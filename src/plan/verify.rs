@@ -2,8 +2,10 @@
 
 use std::collections::BTreeMap;
 
+use rustc_hash::FxHashMap;
+
 use super::program::Home;
-use super::{Plan, Purpose};
+use super::{Command, Plan, Purpose, Transfer};
 use crate::graph::kernel::{Addressing, Bounds, KernelKind, Launch, RESULT, Region};
 use crate::graph::{Limits, WORD};
 
@@ -14,20 +16,24 @@ fn ensure(condition: bool, fault: &'static str) -> Verdict {
 }
 
 pub(super) fn verify(plan: &Plan, limits: &Limits) -> Result<(), String> {
-    let mut memory = Memory { plan, tenants: BTreeMap::new() };
+    let mut memory =
+        Memory { plan, tenants: BTreeMap::new(), in_flight: FxHashMap::default(), checked: false };
     for (piece, contents) in plan.contents.iter().enumerate() {
-        if let (Home::Source(_), Some(page)) = (contents.home, contents.page) {
-            let tenant = Tenant { piece, end: plan.buffers[page], writes: 0, replaces: None };
-            memory.tenants.insert((page, 0), tenant);
+        if matches!(contents.home, Home::Source(_)) {
+            memory.put(memory.home_of(piece), Some(Tenant { piece, writes: 0, replaces: None }));
         }
     }
-    for (position, (launch, purpose)) in plan.launches.iter().zip(&plan.purposes).enumerate() {
-        (within_limits(plan, launch, limits))
-            .and_then(|()| memory.updates_follow_checks(position, purpose))
-            .and_then(|()| memory.replay(launch, purpose))
-            .map_err(|fault| format!("launch {position} {fault}"))?;
+    for (position, &command) in plan.commands.iter().enumerate() {
+        let verdict = match command {
+            Command::Launch(id) => within_limits(plan, &plan.launches[id], limits)
+                .and_then(|()| memory.launch(&plan.launches[id], &plan.purposes[id])),
+            Command::Start(id) => memory.start(id),
+            Command::Wait(id) => memory.wait(id),
+            Command::Check => memory.check(),
+        };
+        verdict.map_err(|fault| format!("command {position} {fault}"))?;
     }
-    (memory.results_are_whole().and_then(|()| arena_is_as_stated(plan, limits)))
+    (memory.finish().and_then(|()| arena_is_as_stated(plan, limits)))
         .map_err(|fault| format!("the plan {fault}"))
 }
 
@@ -35,8 +41,7 @@ fn within_limits(plan: &Plan, launch: &Launch, limits: &Limits) -> Verdict {
     ensure(launch.bindings.len() <= limits.bindings, "has too many bindings")?;
     for (position, region) in launch.bindings.iter().enumerate() {
         ensure(region.bytes <= limits.binding_bytes, "has too large a binding")?;
-        let buffer = plan.buffers.get(region.buffer).copied().unwrap_or(0);
-        ensure(region.offset + region.bytes <= buffer, "binds memory outside its buffer")?;
+        inside_buffer(plan, region)?;
         let overlaps = launch.bindings[..position].iter().any(|other| other.overlaps(region));
         ensure(!overlaps, "has overlapping bindings")?;
     }
@@ -50,6 +55,11 @@ fn within_limits(plan: &Plan, launch: &Launch, limits: &Limits) -> Verdict {
         ensure(0 <= low && low <= high && high < len, "reaches outside a binding")?;
     }
     Ok(())
+}
+
+fn inside_buffer(plan: &Plan, region: &Region) -> Verdict {
+    let buffer = plan.buffers.get(region.buffer).copied().unwrap_or(0);
+    ensure(region.offset + region.bytes <= buffer, "uses memory outside its buffer")
 }
 
 fn footprint(access: &Addressing, extents: &[usize]) -> [i64; 2] {
@@ -68,11 +78,45 @@ fn arena_is_as_stated(plan: &Plan, limits: &Limits) -> Verdict {
     ensure(plan.buffers.iter().all(|&bytes| bytes <= limits.buffer_bytes), "has too large a buffer")
 }
 
-/// The piece that a range of memory holds.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Space {
+    Buffer(usize),
+    Tier(Home),
+}
+
+#[derive(Clone, Copy)]
+struct Span {
+    space: Space,
+    start: u64,
+    end: u64,
+}
+
+impl Span {
+    fn of(region: Region) -> Self {
+        Self {
+            space: Space::Buffer(region.buffer),
+            start: region.offset,
+            end: region.offset + region.bytes,
+        }
+    }
+
+    /// Where a transfer reads, and where it writes.
+    fn ends_of(transfer: &Transfer) -> [Self; 2] {
+        let (start, device) = (transfer.offset, Self::of(transfer.region));
+        let tier =
+            Self { space: Space::Tier(transfer.home), start, end: start + transfer.region.bytes };
+        if transfer.is_fetch { [tier, device] } else { [device, tier] }
+    }
+
+    fn overlaps(&self, other: &Self) -> bool {
+        self.space == other.space && self.start < other.end && other.start < self.end
+    }
+}
+
+/// The piece that a span holds.
 #[derive(Clone, Copy)]
 struct Tenant {
     piece: usize,
-    end: u64,
     writes: usize,
     /// The whole piece that this one is overwriting in place.
     replaces: Option<usize>,
@@ -80,29 +124,66 @@ struct Tenant {
 
 struct Memory<'a> {
     plan: &'a Plan,
-    /// By buffer and offset. No two overlap.
-    tenants: BTreeMap<(usize, u64), Tenant>,
+    /// By space and start, with the end. No two overlap.
+    tenants: BTreeMap<(Space, u64), (u64, Tenant)>,
+    /// What each unfinished transfer carries.
+    in_flight: FxHashMap<usize, Tenant>,
+    checked: bool,
 }
 
 impl Memory<'_> {
+    fn home_of(&self, piece: usize) -> Span {
+        let contents = &self.plan.contents[piece];
+        match contents.page {
+            Some(buffer) => {
+                Span::of(Region { buffer, offset: 0, bytes: self.plan.buffers[buffer] })
+            }
+            None => Span {
+                space: Space::Tier(contents.home.before_update()),
+                start: contents.bytes.start,
+                end: contents.bytes.end,
+            },
+        }
+    }
+
+    fn tenant(&self, span: Span) -> Option<Tenant> {
+        self.tenants.get(&(span.space, span.start)).map(|&(_, tenant)| tenant)
+    }
+
     fn is_whole(&self, tenant: &Tenant) -> bool {
         tenant.writes == self.plan.contents[tenant.piece].writes
     }
 
-    fn holds_whole(&self, at: (usize, u64), piece: usize) -> bool {
-        self.tenants.get(&at).is_some_and(|tenant| tenant.piece == piece && self.is_whole(tenant))
+    fn holds_whole(&self, span: Span, piece: usize) -> bool {
+        self.tenant(span).is_some_and(|tenant| tenant.piece == piece && self.is_whole(&tenant))
     }
 
-    fn replay(&mut self, launch: &Launch, purpose: &Purpose) -> Verdict {
+    /// Replaces whatever the span overlaps.
+    fn put(&mut self, span: Span, tenant: Option<Tenant>) {
+        let below = (span.space, 0)..(span.space, span.end);
+        while let Some((&at, &(end, _))) = self.tenants.range(below.clone()).next_back()
+            && end > span.start
+        {
+            self.tenants.remove(&at);
+        }
+        self.tenants.extend(tenant.map(|tenant| ((span.space, span.start), (span.end, tenant))));
+    }
+
+    fn may_write(&self, span: Span) -> Verdict {
+        let mut moving =
+            self.in_flight.keys().flat_map(|&id| Span::ends_of(&self.plan.transfers[id]));
+        ensure(!moving.any(|other| other.overlaps(&span)), "writes memory that a transfer is using")
+    }
+
+    fn launch(&mut self, launch: &Launch, purpose: &Purpose) -> Verdict {
         let kernel = &self.plan.kernels[launch.kernel];
-        let target = launch.bindings[RESULT];
-        let before = self.tenants.get(&(target.buffer, target.offset)).copied();
+        let target = Span::of(launch.bindings[RESULT]);
+        let before = self.tenant(target);
         for (position, operand) in kernel.operands.iter().enumerate().skip(1) {
             let (Some(binding), Some(piece)) = (operand.binding, purpose.pieces[position]) else {
                 continue;
             };
-            let region = launch.bindings[binding];
-            let mut readable = self.holds_whole((region.buffer, region.offset), piece);
+            let mut readable = self.holds_whole(Span::of(launch.bindings[binding]), piece);
             if binding == RESULT {
                 let [read, write] = [position, RESULT].map(|at| &launch.accesses[at]);
                 let same_addresses = operand.bounds == Bounds::Inside
@@ -114,51 +195,69 @@ impl Memory<'_> {
         }
 
         let written = purpose.pieces[RESULT];
+        let updates =
+            written.is_some_and(|piece| matches!(self.plan.contents[piece].home, Home::Updated(_)));
+        ensure(self.checked || !updates, "updates a value before the checks are read")?;
+        self.may_write(target)?;
         let tenant = match before {
-            Some(tenant) if Some(tenant.piece) == written && !self.is_whole(&tenant) => {
+            Some(tenant) if Some(tenant.piece) == written && !purpose.begins => {
                 Some(Tenant { writes: tenant.writes + 1, ..tenant })
             }
             _ => {
-                ensure(!launch.accumulate, "accumulates into memory that holds something else")?;
+                ensure(
+                    purpose.begins && !launch.accumulate,
+                    "adds to memory that holds something else",
+                )?;
                 let replaces = before.filter(|old| self.is_whole(old)).map(|old| old.piece);
-                let end = target.offset + target.bytes;
-                written.map(|piece| Tenant { piece, end, writes: 1, replaces })
+                written.map(|piece| Tenant { piece, writes: 1, replaces })
             }
         };
-        self.clear(target);
-        self.tenants.extend(tenant.map(|tenant| ((target.buffer, target.offset), tenant)));
+        self.put(target, tenant);
         Ok(())
     }
 
-    fn clear(&mut self, region: Region) {
-        let below = (region.buffer, 0)..(region.buffer, region.offset + region.bytes);
-        while let Some((&at, tenant)) = self.tenants.range(below.clone()).next_back()
-            && tenant.end > region.offset
-        {
-            self.tenants.remove(&at);
-        }
+    fn start(&mut self, id: usize) -> Verdict {
+        let transfer = &self.plan.transfers[id];
+        let [from, to] = Span::ends_of(transfer);
+        inside_buffer(self.plan, &transfer.region)?;
+        let spill_end = transfer.offset + transfer.region.bytes;
+        ensure(
+            transfer.home != Home::Arena || spill_end <= self.plan.spill_bytes,
+            "spills outside the tier",
+        )?;
+        let carried = self.tenant(from).filter(|tenant| tenant.piece == transfer.piece);
+        self.may_write(to)?;
+        self.in_flight.insert(id, carried.ok_or("moves memory that does not hold its piece")?);
+        self.put(to, None);
+        Ok(())
     }
 
-    fn updates_follow_checks(&self, position: usize, purpose: &Purpose) -> Verdict {
-        let written = purpose.pieces[RESULT].map(|piece| self.plan.contents[piece].home);
-        let early = matches!(written, Some(Home::Updated(_))) && position < self.plan.first_update;
-        ensure(!early, "updates a value before the indices are checked")?;
-        let pending = position == self.plan.first_update
-            && self.unfinished_results().any(|piece| self.plan.contents[piece].is_check);
-        ensure(!pending, "is the first update, but an index check is unfinished")
+    fn wait(&mut self, id: usize) -> Verdict {
+        let carried =
+            self.in_flight.remove(&id).ok_or("waits for a transfer that has not started")?;
+        self.put(
+            Span::ends_of(&self.plan.transfers[id])[1],
+            Some(Tenant { replaces: None, ..carried }),
+        );
+        Ok(())
+    }
+
+    fn check(&mut self) -> Verdict {
+        self.checked = true;
+        let pending = self.unfinished_results().any(|piece| self.plan.contents[piece].is_check);
+        ensure(!pending, "reads a check that is unfinished")
     }
 
     fn unfinished_results(&self) -> impl Iterator<Item = usize> {
-        let results = self.plan.contents.iter().enumerate();
-        results.filter_map(|(piece, contents)| match (contents.home, contents.page) {
-            (Home::Updated(_) | Home::Output(_), Some(page)) => {
-                (!self.holds_whole((page, 0), piece)).then_some(piece)
-            }
-            _ => None,
+        (0..self.plan.contents.len()).filter(|&piece| {
+            matches!(self.plan.contents[piece].home, Home::Updated(_) | Home::Output(_))
+                && !self.holds_whole(self.home_of(piece), piece)
         })
     }
 
-    fn results_are_whole(&self) -> Verdict {
+    fn finish(&self) -> Verdict {
+        ensure(self.checked, "never reads its checks")?;
+        ensure(self.in_flight.is_empty(), "ends during a transfer")?;
         ensure(self.unfinished_results().next().is_none(), "leaves a result unfinished")
     }
 }

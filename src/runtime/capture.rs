@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::{Handle, Node, Origin, Recipe, Value};
+use super::{Handle, Node, Origin, Recipe, Residence, Value};
 use crate::graph::{self, Graph, NodeId, Op, Update};
 use crate::{Error, ErrorKind, Result};
 
@@ -25,6 +25,20 @@ pub(crate) struct Request {
 impl Request {
     pub fn outputs(outputs: Vec<Handle>, origin: Origin) -> Self {
         Self { outputs, loads: Vec::new(), updates: Vec::new(), origin }
+    }
+
+    /// Those of `values` that are still recipes, if any, and the request that computes them.
+    pub(super) fn initialising<'a>(
+        values: impl Iterator<Item = &'a Arc<Value>>,
+        origin: Origin,
+    ) -> Option<(Vec<Arc<Value>>, Self)> {
+        let (values, recipes): (Vec<Arc<Value>>, Vec<Handle>) = values
+            .filter_map(|value| match value.residence() {
+                Residence::Unevaluated(recipe) => Some((value.clone(), recipe)),
+                _ => None,
+            })
+            .unzip();
+        (!values.is_empty()).then(|| (values, Self::outputs(recipes, origin)))
     }
 }
 
@@ -166,7 +180,13 @@ impl Copier {
     fn push(&mut self, node: &Node, op: Op, inputs: Vec<NodeId>) -> NodeId {
         let copy = graph::Node { op, inputs, shape: node.shape.clone(), dtype: node.dtype };
         self.capture.graph.nodes.push(copy);
+        let (id, graph) = (self.capture.origins.len(), &mut self.capture.graph);
+        // Leaves are numbered out of order, and are never stored in the arena for long.
+        if !node.inputs.is_empty() {
+            graph.hints.extend(node.hint.map(|hint| (id, hint)));
+            graph.first_backward = graph.first_backward.or(node.origin.backward.then_some(id));
+        }
         self.capture.origins.push(node.origin);
-        self.capture.origins.len() - 1
+        id
     }
 }

@@ -1,15 +1,16 @@
 //! The device as users see it: how one is opened, and what it reports.
 
 use std::fmt;
+use std::path::PathBuf;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, Weak};
 
-use super::execute::Engine;
-use super::lock;
+use super::Value;
+use super::engine::Engine;
 use super::planning::{PLAN_CACHE_WEIGHT, PlanCache};
-use crate::device::{self, Description, DeviceKind, Ledger};
+use crate::device::{self, Buffer, Description, DeviceKind, Ledger, Offload, Tier};
 use crate::graph::{Limits, Profile};
-use crate::{Bytes, Result};
+use crate::{Bytes, Result, lock};
 
 /// Somewhere to keep tensors and run them, with a byte budget that it never exceeds.
 ///
@@ -34,6 +35,12 @@ pub(super) struct Shared {
     /// Held for a whole run, across its awaits.
     pub engine: futures::lock::Mutex<Engine>,
     pub plans: Mutex<PlanCache>,
+    pub tier: Option<Tier>,
+    offload: Offload,
+    /// The last run's inputs and outputs. Those that die are the next run's, if they are the right size.
+    pub recent_buffers: Mutex<Vec<Arc<Buffer>>>,
+    /// Values that have been on the device, so that any of them can be moved off it.
+    pub values: Mutex<Vec<Weak<Value>>>,
     pub counts: Counts,
     /// The state of a SplitMix64 generator of keys for random tensors.
     random: Mutex<u64>,
@@ -48,6 +55,9 @@ pub(super) struct Counts {
     pub plans: AtomicU64,
     pub compilations: AtomicU64,
     pub submissions: AtomicU64,
+    pub allocations: AtomicU64,
+    pub fetched_bytes: AtomicU64,
+    pub stored_bytes: AtomicU64,
 }
 
 /// The settings of a [`Device`].
@@ -58,6 +68,9 @@ pub struct DeviceBuilder {
     budget: Option<Bytes>,
     limits: Limits,
     scrub: bool,
+    offload: Offload,
+    offload_cap: Option<Bytes>,
+    offload_directory: Option<PathBuf>,
 }
 
 impl DeviceBuilder {
@@ -70,6 +83,25 @@ impl DeviceBuilder {
     /// Caps every byte that is requested from the device. The default is what it has free.
     pub fn budget(mut self, budget: Bytes) -> Self {
         self.budget = Some(budget);
+        self
+    }
+
+    /// Where values go that do not fit the budget. The default is [`Offload::Auto`].
+    pub fn offload(mut self, offload: Offload) -> Self {
+        self.offload = offload;
+        self
+    }
+
+    /// Caps the offload tier. The default is the free host memory, or all of the disk.
+    pub fn offload_cap(mut self, cap: Bytes) -> Self {
+        self.offload_cap = Some(cap);
+        self
+    }
+
+    /// Where a disk tier makes its file. The default is the first of the system's temporary
+    /// directory, `/var/tmp` and `~/.cache` that is not in RAM.
+    pub fn offload_directory(mut self, directory: impl Into<PathBuf>) -> Self {
+        self.offload_directory = Some(directory.into());
         self
     }
 
@@ -103,16 +135,28 @@ impl DeviceBuilder {
         };
         let description = backend.description().clone();
         ledger.set_budget(self.budget.map_or(description.free_bytes, Bytes::get));
+        let offload = match self.offload {
+            Offload::Auto if description.has_own_memory => Offload::Host,
+            Offload::Auto if cfg!(target_family = "wasm") => Offload::Host,
+            Offload::Auto => Offload::Disk,
+            chosen => chosen,
+        };
+        let tier = Tier::new(offload, self.offload_cap, self.offload_directory);
         let shared = Shared {
             profile: Profile {
                 limits: description.limits,
                 costs: description.costs,
+                tier: tier.as_ref().map(|tier| tier.costs),
                 scrub: self.scrub,
             },
             description,
             ledger,
             engine: futures::lock::Mutex::new(Engine::new(backend)),
             plans: Mutex::new(PlanCache::new(PLAN_CACHE_WEIGHT)),
+            tier,
+            offload,
+            recent_buffers: Mutex::default(),
+            values: Mutex::default(),
             counts: Counts::default(),
             random: Mutex::new(0),
         };
@@ -134,10 +178,13 @@ pub struct Memory {
     pub peak_bytes: u64,
     /// The values of tensors and parameters.
     pub live_bytes: u64,
-    /// The last plan's arena. It holds nothing, and is kept in case that plan runs again.
+    /// The last step's arena, and its inputs and outputs that have died. They hold nothing, and are
+    /// kept in case that step runs again. See [`Device::release_cache`].
     pub cached_bytes: u64,
     /// The buffers through which data reaches the device.
     pub staging_bytes: u64,
+    /// The space taken in the offload tier, which is no part of the budget.
+    pub offloaded_bytes: u64,
 }
 
 /// What a device has done, for finding work that a loop repeats or accumulates by mistake.
@@ -152,6 +199,12 @@ pub struct Counters {
     pub compilations: u64,
     /// How many batches of kernels have been submitted.
     pub submissions: u64,
+    /// How many allocations have been made, on the device and in the offload tier.
+    pub allocations: u64,
+    /// The bytes copied from the offload tier to the device.
+    pub fetched_bytes: u64,
+    /// The bytes copied from the device to the offload tier.
+    pub stored_bytes: u64,
 }
 
 impl Device {
@@ -180,6 +233,11 @@ impl Device {
         self.shared.description.is_software
     }
 
+    /// Where values go that do not fit the budget. It is never [`Offload::Auto`].
+    pub fn offload(&self) -> Offload {
+        self.shared.offload
+    }
+
     /// The limits that plans keep to.
     pub fn limits(&self) -> Limits {
         self.shared.profile.limits
@@ -187,10 +245,16 @@ impl Device {
 
     /// The memory in use. It never waits.
     pub fn memory(&self) -> Memory {
-        let Shared { ledger, counts, .. } = &*self.shared;
+        let Shared { ledger, counts, tier, recent_buffers, .. } = &*self.shared;
+        let dead: u64 = lock(recent_buffers)
+            .iter()
+            .filter(|buffer| Arc::strong_count(buffer) == 1)
+            .map(|buffer| buffer.bytes())
+            .sum();
         let reserved_bytes = ledger.reserved();
         let staging_bytes = counts.staging_bytes.load(Relaxed).min(reserved_bytes);
-        let cached_bytes = counts.arena_bytes.load(Relaxed).min(reserved_bytes - staging_bytes);
+        let cached_bytes =
+            (counts.arena_bytes.load(Relaxed) + dead).min(reserved_bytes - staging_bytes);
         Memory {
             budget_bytes: ledger.budget(),
             reserved_bytes,
@@ -198,6 +262,7 @@ impl Device {
             live_bytes: reserved_bytes - staging_bytes - cached_bytes,
             cached_bytes,
             staging_bytes,
+            offloaded_bytes: tier.as_ref().map_or(0, |tier| tier.ledger.reserved()),
         }
     }
 
@@ -208,16 +273,40 @@ impl Device {
 
     /// Counts of the work done so far.
     pub fn counters(&self) -> Counters {
-        let Counts { nodes, plans, compilations, submissions, .. } = &self.shared.counts;
-        let [nodes, plans, compilations, submissions] =
-            [nodes, plans, compilations, submissions].map(|count| count.load(Relaxed));
-        Counters { nodes, plans, compilations, submissions }
+        let counts = &self.shared.counts;
+        Counters {
+            nodes: counts.nodes.load(Relaxed),
+            plans: counts.plans.load(Relaxed),
+            compilations: counts.compilations.load(Relaxed),
+            submissions: counts.submissions.load(Relaxed),
+            allocations: counts.allocations.load(Relaxed),
+            fetched_bytes: counts.fetched_bytes.load(Relaxed),
+            stored_bytes: counts.stored_bytes.load(Relaxed),
+        }
     }
 
     /// Restarts the sequence of random tensors. A seed gives the same numbers on every device, and
     /// a new device starts at seed 0.
     pub fn set_seed(&self, seed: u64) {
         *lock(&self.shared.random) = scramble(seed);
+    }
+
+    pub(super) fn register(&self, value: Arc<Value>) -> Arc<Value> {
+        let mut values = lock(&self.shared.values);
+        if values.len() == values.capacity() {
+            values.retain(|value| value.strong_count() > 0);
+            values.sort_unstable_by_key(Weak::as_ptr);
+            values.dedup_by(|a, b| a.ptr_eq(b));
+            let live = values.len();
+            values.reserve(live);
+        }
+        values.push(Arc::downgrade(&value));
+        value
+    }
+
+    /// Changes whenever a random tensor is made.
+    pub(crate) fn random_state(&self) -> u64 {
+        *lock(&self.shared.random)
     }
 
     pub(crate) fn next_random_key(&self) -> u64 {

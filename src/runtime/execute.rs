@@ -1,38 +1,16 @@
-//! The executor: brings a plan's sources to the device, runs it, and commits its results.
+//! The executor: runs a plan's commands, and commits its results.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use futures::FutureExt;
-
-use super::cache::Cache;
 use super::capture::Capture;
-use super::planning::Planned;
-use super::{Device, Handle, Loader, Origin, Request, Residence, Value};
-use crate::device::{Backend, Batch, Buffer, Compiled, Pending};
-use crate::graph::kernel::Kernel;
-use crate::plan::{INDICES_IN_RANGE, IndexCheck, Plan};
+use super::engine::Executor;
+use super::homes::Housing;
+use super::{Device, Handle, Origin, Request, Residence, Value};
+use crate::device::{Batch, Transfer};
+use crate::graph::WORD;
+use crate::plan::{CHECK_PASSED, Check, Command, Plan};
 use crate::{Error, ErrorKind, Result};
-
-/// How many compiled kernels are kept, beside those of cached plans.
-const CACHED_KERNELS: usize = 2048;
-
-/// Data moves between host and device in parts of this many words.
-const TRANSFER_WORDS: usize = 1 << 18;
-
-/// The part of a device that one run at a time may use.
-pub(super) struct Engine {
-    arena: Vec<Arc<Buffer>>,
-    kernels: Cache<Kernel, Compiled>,
-    started: bool,
-    backend: Box<dyn Backend>,
-}
-
-impl Engine {
-    pub fn new(backend: Box<dyn Backend>) -> Self {
-        Self { arena: Vec::new(), kernels: Cache::new(CACHED_KERNELS), started: false, backend }
-    }
-}
 
 /// The values that a request made, in the order of its outputs and of its updates.
 pub(crate) struct Outcome {
@@ -42,8 +20,7 @@ pub(crate) struct Outcome {
 
 impl Device {
     pub(crate) async fn run(&self, request: &Request) -> Result<Outcome> {
-        let engine = &mut *self.shared.engine.lock().await;
-        Executor { device: self, engine }.run(request).await
+        self.executor().await.run(request).await
     }
 
     /// Evaluates a tensor if need be, and hands its elements to `sink` a part at a time.
@@ -53,8 +30,7 @@ impl Device {
         origin: Origin,
         mut sink: impl FnMut(&[u32]),
     ) -> Result<()> {
-        let engine = &mut *self.shared.engine.lock().await;
-        let mut executor = Executor { device: self, engine };
+        let mut executor = self.executor().await;
         let value = match tensor.value() {
             Some(value) => value,
             None => {
@@ -65,184 +41,108 @@ impl Device {
             }
         };
         value.ensure_intact(tensor.origin)?;
-        executor.initialise(std::slice::from_ref(&value), origin).await?;
-
-        let (residence, cuts) = (value.residence(), self.limits().pages(&value.shape));
-        let mut words = Vec::new();
-        for (page, start, len) in transfers(&cuts) {
-            words.resize(len, 0);
-            match &residence {
-                Residence::Pages(pages) => {
-                    engine.backend.read(&pages[page], start, &mut words).await?
-                }
-                Residence::Outside(loader) => loader.load(cuts[page] + start, &mut words)?,
-                _ => unreachable!("the value is intact and evaluated"),
-            }
-            sink(&words);
-        }
-        Ok(())
+        executor.initialise(vec![value.clone()], origin).await?;
+        let infallible = |words: &[u32]| {
+            sink(words);
+            Ok(())
+        };
+        executor.read_value(&value, infallible).await
     }
-}
-
-/// The parts in which a value moves: the page, the first word in it, and the length.
-fn transfers(cuts: &[usize]) -> Vec<(usize, usize, usize)> {
-    let lengths = cuts.windows(2).map(|page| page[1] - page[0]);
-    let parts = lengths.enumerate().flat_map(|(page, len)| {
-        (0..len).step_by(TRANSFER_WORDS).map(move |at| (page, at, TRANSFER_WORDS.min(len - at)))
-    });
-    parts.collect()
-}
-
-struct Executor<'a> {
-    device: &'a Device,
-    engine: &'a mut Engine,
 }
 
 impl Executor<'_> {
     async fn run(&mut self, request: &Request) -> Result<Outcome> {
         let capture = Capture::new(request)?;
-        let mut planned = self.device.planned(&capture)?;
-        let sources: Vec<Arc<Value>> = capture.values().cloned().collect();
-        if self.initialise(&sources, request.origin).await? {
-            // That may have changed what else is in memory.
-            planned = self.device.planned(&capture)?;
+        let due = self.device.due_for_initialisation(&capture);
+        if !due.is_empty() {
+            // A step that is refused must not have changed anything.
+            self.device.report(&capture, request.origin)?;
+            self.initialise(due, request.origin).await?;
         }
-        let plan = &planned.plan;
+        self.execute(&capture, request.origin).await
+    }
 
-        let kernels = self.compile(&planned).await?;
-        self.reserve_arena(plan).await?;
-        let mut buffers = self.engine.arena.clone();
-        for source in &sources {
-            buffers.extend(self.pages_of(source).await?);
-        }
-        let mut outputs = Vec::new();
-        for node in capture.graph.outputs.iter().map(|&output| &capture.graph.nodes[output]) {
-            let pages = self.allocate_pages(&node.shape).await?;
-            buffers.extend(pages.iter().cloned());
-            outputs.push(Value::new(&node.shape, node.dtype, None, Residence::Pages(pages)));
-        }
-        for _ in &plan.checks {
-            buffers.extend(self.allocate_pages(&[]).await?);
-        }
+    async fn execute(&mut self, capture: &Capture, origin: Origin) -> Result<Outcome> {
+        let accepted = self.device.accept(capture)?;
+        let plan = &accepted.planned.plan;
+        let kernels = self.compile(&accepted.planned).await?;
+        self.engine.interrupted = true;
+        let housing = self.house(capture, plan, &accepted.evicted).await?;
 
-        let (before, after) = plan.launches.split_at(plan.first_update);
-        let batch =
-            Batch { launches: before, kernels, buffers: &buffers, arguments: &capture.arguments };
-        self.submit(batch).await?;
-        for (check, verdict) in
-            plan.checks.iter().zip(&buffers[buffers.len() - plan.checks.len()..])
-        {
-            self.check_indices(check, verdict, &capture).await?;
-        }
-
-        // Poisoning first means that an error, a panic or a dropped future all leave the truth.
+        let batch = Batch {
+            launches: &[],
+            kernels,
+            buffers: &housing.buffers,
+            arguments: &capture.arguments,
+        };
         let mut updated = Vec::new();
-        for target in capture.graph.updates.iter().map(|update| capture.target(update)) {
-            updated.push(Value::new(
+        for commands in plan
+            .commands
+            .chunk_by(|a, b| matches!((a, b), (Command::Launch(_), Command::Launch(_))))
+        {
+            match commands[0] {
+                Command::Launch(first) => {
+                    self.submit(Batch {
+                        launches: &plan.launches[first..][..commands.len()],
+                        ..batch
+                    })
+                    .await?;
+                }
+                Command::Start(id) => self.start_transfer(id, transfer(plan, id, &housing)).await?,
+                Command::Wait(id) => self.engine.backend.finish_transfer(id).await?,
+                Command::Check => {
+                    self.read_checks(plan, &housing, capture).await?;
+                    updated = self.poison_targets(capture, origin);
+                }
+            }
+        }
+        self.engine.backend.wait().await?;
+        self.engine.interrupted = false;
+        for update in &capture.graph.updates {
+            capture.target(update).move_to(Residence::Overwritten(origin));
+        }
+        Ok(Outcome { outputs: housing.outputs, updated })
+    }
+
+    /// Gives each updated value's memory to its successor. Poisoning it now means that an error, a
+    /// panic or a dropped future all leave the truth.
+    fn poison_targets(&self, capture: &Capture, origin: Origin) -> Vec<Arc<Value>> {
+        let succeed = |target: &Arc<Value>| {
+            let residence = match target.residence() {
+                Residence::Pages(pages, _stale_copy) => Residence::Pages(pages, None),
+                other => other,
+            };
+            target.move_to(Residence::Poisoned(origin));
+            self.device.register(Value::new(
                 &target.shape,
                 target.dtype,
                 target.label.clone(),
-                target.residence(),
-            ));
-            target.move_to(Residence::Poisoned(request.origin));
-        }
-        self.submit(Batch { launches: after, ..batch }).await?;
-        self.engine.backend.wait().await?;
-        for update in &capture.graph.updates {
-            capture.target(update).move_to(Residence::Overwritten(request.origin));
-        }
-        Ok(Outcome { outputs, updated })
+                residence,
+            ))
+        };
+        capture.graph.updates.iter().map(|update| succeed(capture.target(update))).collect()
     }
 
-    /// Computes the initial values among `values` in one plan. Says whether there were any.
-    fn initialise<'a>(&'a mut self, values: &'a [Arc<Value>], origin: Origin) -> Pending<'a, bool> {
-        let (values, recipes): (Vec<&Arc<Value>>, Vec<Handle>) = (values.iter())
-            .filter_map(|value| match value.residence() {
-                Residence::Unevaluated(recipe) => Some((value, recipe)),
-                _ => None,
-            })
-            .unzip();
-        async move {
-            if !values.is_empty() {
-                let outcome = self.run(&Request::outputs(recipes, origin)).await?;
-                for (value, computed) in values.iter().zip(outcome.outputs) {
-                    value.move_to(computed.residence());
-                }
-            }
-            Ok(!values.is_empty())
-        }
-        .boxed()
-    }
-
-    async fn compile<'p>(&mut self, planned: &'p Planned) -> Result<&'p [Compiled]> {
-        if let Some(kernels) = planned.kernels.get() {
-            return Ok(kernels);
-        }
-        let mut kernels = Vec::new();
-        for kernel in &planned.plan.kernels {
-            let compiled = match self.engine.kernels.get(kernel) {
-                Some(compiled) => compiled,
-                None => {
-                    let compiled = self.engine.backend.compile(kernel).await?;
-                    self.device.shared.counts.compilations.fetch_add(1, Relaxed);
-                    self.engine.kernels.insert(kernel.clone(), compiled.clone(), 1);
-                    compiled
-                }
+    /// Computes the initial values among `values`, after any that those are made from.
+    async fn initialise(&mut self, values: Vec<Arc<Value>>, origin: Origin) -> Result<()> {
+        let mut pending = vec![values];
+        while let Some(values) = pending.pop() {
+            let Some((values, request)) = Request::initialising(values.iter(), origin) else {
+                continue;
             };
-            kernels.push(compiled);
-        }
-        Ok(planned.kernels.get_or_init(|| kernels))
-    }
-
-    /// Makes the arena exactly what the plan needs. The old one goes before the new one comes.
-    async fn reserve_arena(&mut self, plan: &Plan) -> Result<()> {
-        let (shared, engine) = (&self.device.shared, &mut *self.engine);
-        if !engine.started {
-            engine.backend.start().await?;
-            engine.started = true;
-            shared.counts.staging_bytes.store(shared.description.staging_bytes, Relaxed);
-        }
-        if !engine.arena.iter().map(|buffer| buffer.bytes()).eq(plan.arena().iter().copied()) {
-            engine.arena.clear();
-            shared.counts.arena_bytes.store(0, Relaxed);
-            for &bytes in plan.arena() {
-                engine.arena.push(Arc::new(engine.backend.allocate(bytes).await?));
-                shared.counts.arena_bytes.fetch_add(bytes, Relaxed);
+            let capture = Capture::new(&request)?;
+            if Request::initialising(capture.values(), origin).is_some() {
+                pending.extend([values, capture.values().cloned().collect()]);
+                continue;
+            }
+            for (value, computed) in
+                values.into_iter().zip(self.execute(&capture, origin).await?.outputs)
+            {
+                value.move_to(computed.residence());
+                self.device.register(value);
             }
         }
         Ok(())
-    }
-
-    async fn allocate_pages(&mut self, shape: &[usize]) -> Result<Vec<Arc<Buffer>>> {
-        let mut pages = Vec::new();
-        for bytes in self.device.limits().page_bytes(shape) {
-            pages.push(Arc::new(self.engine.backend.allocate(bytes).await?));
-        }
-        Ok(pages)
-    }
-
-    /// A source's pages, after loading it if it is still outside.
-    async fn pages_of(&mut self, value: &Value) -> Result<Vec<Arc<Buffer>>> {
-        match value.residence() {
-            Residence::Pages(pages) => Ok(pages),
-            Residence::Outside(loader) => {
-                let pages = self.load(&*loader, &value.shape).await?;
-                value.move_to(Residence::Pages(pages.clone()));
-                Ok(pages)
-            }
-            _ => unreachable!("sources are intact and evaluated"),
-        }
-    }
-
-    async fn load(&mut self, loader: &dyn Loader, shape: &[usize]) -> Result<Vec<Arc<Buffer>>> {
-        let (pages, cuts) = (self.allocate_pages(shape).await?, self.device.limits().pages(shape));
-        let mut words = Vec::new();
-        for (page, start, len) in transfers(&cuts) {
-            words.resize(len, 0);
-            loader.load(cuts[page] + start, &mut words)?;
-            self.engine.backend.write(&pages[page], start, &words).await?;
-        }
-        Ok(pages)
     }
 
     /// Submits launches in batches that stay under the device's limit on work.
@@ -262,23 +162,43 @@ impl Executor<'_> {
         Ok(())
     }
 
-    async fn check_indices(
+    async fn read_checks(
         &mut self,
-        check: &IndexCheck,
-        verdict: &Buffer,
+        plan: &Plan,
+        housing: &Housing,
         capture: &Capture,
     ) -> Result<()> {
-        let mut worst = [0];
-        self.engine.backend.read(verdict, 0, &mut worst).await?;
-        if worst == [INDICES_IN_RANGE] {
-            return Ok(());
+        let verdicts = &housing.buffers[housing.buffers.len() - plan.checks.len()..];
+        for (check, verdict) in plan.checks.iter().zip(verdicts) {
+            let mut word = [0];
+            self.engine.backend.read(verdict, 0, &mut word).await?;
+            match check {
+                _ if word == [CHECK_PASSED] => {}
+                Check::Index { origin, axis_length } => {
+                    let (index, line) = (word[0].cast_signed(), capture.origins[*origin]);
+                    let message = format!(
+                        "index {index} is out of range for an axis of length {axis_length}, at {line}"
+                    );
+                    return Err(Error::new(ErrorKind::IndexOutOfRange, message));
+                }
+                Check::Condition { origin, message } => {
+                    return Err(Error::new(
+                        ErrorKind::ConditionFailed,
+                        format!("{message}, at {}", capture.origins[*origin]),
+                    ));
+                }
+            }
         }
-        let message = format!(
-            "index {} is out of range for an axis of length {}, at {}",
-            worst[0].cast_signed(),
-            check.axis_length,
-            capture.origins[check.origin],
-        );
-        Err(Error::new(ErrorKind::IndexOutOfRange, message))
+        Ok(())
     }
+}
+
+fn transfer(plan: &Plan, id: usize, housing: &Housing) -> Transfer {
+    let planned = &plan.transfers[id];
+    let [buffer_start, extent_start, len] =
+        [planned.region.offset, planned.offset, planned.region.bytes]
+            .map(|bytes| (bytes / WORD) as usize);
+    let (buffer, extent) =
+        (housing.buffers[planned.region.buffer].clone(), housing.extent(planned.home).clone());
+    Transfer { is_fetch: planned.is_fetch, buffer, extent, buffer_start, extent_start, len }
 }

@@ -3,14 +3,14 @@
 mod cache;
 mod capture;
 mod device;
+mod engine;
 mod execute;
+mod homes;
 mod node;
 mod origin;
 mod planning;
 mod report;
 mod value;
-
-use std::sync::{Mutex, MutexGuard, PoisonError};
 
 pub(crate) use capture::Request;
 pub use device::{Counters, Device, DeviceBuilder, Memory};
@@ -19,8 +19,3 @@ pub(crate) use origin::Origin;
 pub use report::{Holder, Plan};
 pub use value::Role;
 pub(crate) use value::{Label, Loader, Residence, Value};
-
-/// Locks state that is valid at every point where a panic can happen, so poisoning means nothing.
-pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}

@@ -5,12 +5,16 @@
 //! node without a value is made from it. So a loop that reads each iteration neither redoes old
 //! iterations nor keeps their memory.
 
+use std::any::Any;
 use std::ops::Deref;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, OnceLock};
 
-use super::{Device, Origin, Value, lock};
-use crate::graph::{DType, Op};
+use rustc_hash::FxHashSet;
+
+use super::{Device, Origin, Residence, Value};
+use crate::graph::{DType, Hint, Op};
+use crate::lock;
 
 pub(crate) enum Recipe {
     Value(Arc<Value>),
@@ -27,6 +31,9 @@ pub(crate) struct Node {
     pub shape: Vec<usize>,
     pub dtype: DType,
     pub origin: Origin,
+    pub hint: Option<Hint>,
+    /// What the layers above have attached to it.
+    pub attachment: OnceLock<Box<dyn Any + Send + Sync>>,
     pub device: Device,
     state: Mutex<State>,
 }
@@ -60,6 +67,35 @@ impl Node {
         }
     }
 
+    /// The roots and all that they are made from, in the program's order. `follows` says how many
+    /// of a node's inputs count.
+    pub fn ancestors<'a>(
+        roots: impl IntoIterator<Item = &'a Self>,
+        follows: impl Fn(&Self) -> usize,
+    ) -> Vec<&'a Self> {
+        let (mut found, mut seen, mut stack) =
+            (Vec::new(), FxHashSet::default(), Vec::from_iter(roots));
+        while let Some(node) = stack.pop() {
+            if seen.insert(node.id) {
+                found.push(node);
+                stack.extend(node.inputs.iter().take(follows(node)).map(|input| &**input));
+            }
+        }
+        found.sort_unstable_by_key(|node| node.id);
+        found
+    }
+
+    /// Gives up the nodes that this one keeps alive: its inputs, or the recipe of its value.
+    fn hand_over(&mut self, pending: &mut Vec<Arc<Self>>) {
+        pending.append(&mut self.inputs);
+        if let Recipe::Value(value) = std::mem::replace(&mut self.recipe, Recipe::Scalar(0))
+            && let Some(Residence::Unevaluated(recipe)) =
+                Arc::into_inner(value).map(|value| value.residence())
+        {
+            pending.push(recipe.0.clone());
+        }
+    }
+
     /// Changes the state, and returns the resulting change in the needs of each input.
     fn update(&self, change: impl FnOnce(&mut State)) -> isize {
         let mut state = lock(&self.state);
@@ -88,10 +124,11 @@ impl Node {
 impl Drop for Node {
     fn drop(&mut self) {
         self.device.shared.counts.nodes.fetch_sub(1, Relaxed);
-        let mut pending = std::mem::take(&mut self.inputs);
+        let mut pending = Vec::new();
+        self.hand_over(&mut pending);
         while let Some(input) = pending.pop() {
             if let Some(mut last_owner) = Arc::into_inner(input) {
-                pending.append(&mut last_owner.inputs);
+                last_owner.hand_over(&mut pending);
             }
         }
     }
@@ -118,6 +155,8 @@ impl Handle {
             shape: shape.to_vec(),
             dtype,
             origin: Origin::caller(),
+            hint: Hint::current(),
+            attachment: OnceLock::new(),
             device: device.clone(),
             state: Mutex::default(),
         }))

@@ -1,8 +1,11 @@
-//! The line of the user's program that a node comes from.
+//! What a node takes from its surroundings: the line of the user's program, and a hint.
 
 use std::cell::Cell;
 use std::fmt;
 use std::panic::Location;
+use std::thread::LocalKey;
+
+use crate::graph::Hint;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Origin {
@@ -13,6 +16,35 @@ pub(crate) struct Origin {
 
 thread_local! {
     static PINNED: Cell<Option<Origin>> = const { Cell::new(None) };
+    static HINT: Cell<Option<Hint>> = const { Cell::new(None) };
+}
+
+/// Sets a thread's variable while `build` runs, even if that panics.
+fn with<V: Copy, T>(
+    variable: &'static LocalKey<Cell<V>>,
+    value: V,
+    build: impl FnOnce() -> T,
+) -> T {
+    struct Restore<V: Copy + 'static>(&'static LocalKey<Cell<V>>, V);
+    impl<V: Copy> Drop for Restore<V> {
+        fn drop(&mut self) {
+            self.0.set(self.1);
+        }
+    }
+    let _restore = Restore(variable, variable.replace(value));
+    build()
+}
+
+impl Hint {
+    /// Applies the hint to whatever the planner stores of the tensors that `build` makes on this
+    /// thread. An inner scope, or a hint on a tensor, takes precedence.
+    pub fn scope<T>(self, build: impl FnOnce() -> T) -> T {
+        with(&HINT, Some(self), build)
+    }
+
+    pub(super) fn current() -> Option<Self> {
+        HINT.get()
+    }
 }
 
 impl Origin {
@@ -23,14 +55,7 @@ impl Origin {
 
     /// Gives this origin to all nodes that `build` makes. `#[track_caller]` stops at a closure.
     pub fn pin<T>(self, build: impl FnOnce() -> T) -> T {
-        struct Restore(Option<Origin>);
-        impl Drop for Restore {
-            fn drop(&mut self) {
-                PINNED.set(self.0);
-            }
-        }
-        let _restore = Restore(PINNED.replace(Some(self)));
-        build()
+        with(&PINNED, Some(self), build)
     }
 }
 

@@ -1,14 +1,18 @@
 //! Finds the plan for a captured graph in the room that the budget leaves, or refuses it.
 
+use std::cmp::Reverse;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, OnceLock, Weak};
+
+use rustc_hash::FxHashSet;
 
 use super::cache::Cache;
 use super::capture::Capture;
-use super::{Device, Plan, Request, lock};
+use super::{Device, Origin, Plan, Request, Residence, Value};
 use crate::device::Compiled;
 use crate::graph::Graph;
-use crate::{Bytes, Error, Result, plan};
+use crate::plan::{self, Failure};
+use crate::{Bytes, Error, ErrorKind, Result, lock};
 
 /// How many launches and nodes the cached plans may have in all: tens of megabytes.
 pub(super) const PLAN_CACHE_WEIGHT: usize = 1 << 17;
@@ -33,43 +37,114 @@ impl Planned {
     }
 }
 
+/// A plan that fits now.
+pub(super) struct Accepted {
+    pub planned: Arc<Planned>,
+    /// The values that the step does not use, and that have to move to the tier to make room.
+    pub evicted: Vec<Arc<Value>>,
+    /// The bytes of those that stay.
+    other_bytes: u64,
+}
+
 impl Device {
     /// Plans a request without running any of it.
     pub(crate) fn dry_run(&self, request: &Request) -> Result<Plan> {
-        let capture = Capture::new(request)?;
-        let other_bytes = self.other_bytes(&capture);
-        Ok(Plan::new(self, &capture, &self.planned(&capture)?.plan, other_bytes))
+        self.report(&Capture::new(request)?, request.origin)
     }
 
-    /// The bytes of the live values that a step does not use.
-    fn other_bytes(&self, capture: &Capture) -> u64 {
-        let used: u64 = capture.values().map(|value| value.resident_bytes()).sum();
-        self.memory().live_bytes.saturating_sub(used)
-    }
-
-    pub(super) fn planned(&self, capture: &Capture) -> Result<Arc<Planned>> {
-        let shared = &self.shared;
-        let (budget, other_bytes) = (shared.ledger.budget(), self.other_bytes(capture));
-        let taken = other_bytes + shared.description.staging_bytes;
-        let room = budget.saturating_sub(taken);
-
-        let cached = lock(&shared.plans).get(&capture.graph).filter(|planned| planned.suits(room));
-        let planned = match cached {
-            Some(planned) => planned,
-            None => {
-                shared.counts.plans.fetch_add(1, Relaxed);
-                let plan = plan::plan(&capture.graph, &shared.profile, room)?;
-                let weight =
-                    (plan.launches.len() + capture.graph.nodes.len()).max(LEAST_PLAN_WEIGHT);
-                let planned = Arc::new(Planned { plan, room, kernels: OnceLock::new() });
-                if planned.suits(room) {
-                    lock(&shared.plans).insert(capture.graph.clone(), planned.clone(), weight);
-                }
-                planned
-            }
+    /// The plan of a step, together with that which computes its initial values first.
+    pub(super) fn report(&self, capture: &Capture, origin: Origin) -> Result<Plan> {
+        let report = |capture: &Capture| {
+            self.accept(capture).map(|accepted| {
+                Plan::new(self, capture, &accepted.planned.plan, accepted.other_bytes)
+            })
         };
-        if planned.plan.bytes() + taken > budget {
+        let Some((_, prologue)) =
+            Request::initialising(self.due_for_initialisation(capture).iter(), origin)
+        else {
+            return report(capture);
+        };
+        match (report(capture), report(&Capture::new(&prologue)?)) {
+            (Ok(step), Ok(prologue)) => Ok(step.after(prologue)),
+            (Err(step), Err(prologue)) if prologue.fits_in_bytes() > step.fits_in_bytes() => {
+                Err(prologue)
+            }
+            (Err(error), _) | (_, Err(error)) => Err(error),
+        }
+    }
+
+    /// The initial values that a step uses, and those made from a value that it would overwrite.
+    pub(super) fn due_for_initialisation(&self, capture: &Capture) -> Vec<Arc<Value>> {
+        let targets = capture.graph.updates.iter().map(|update| capture.target(update));
+        let mut seen = FxHashSet::default();
+        (capture.values().cloned().chain(targets.flat_map(|target| target.copies())))
+            .filter(|value| {
+                matches!(value.residence(), Residence::Unevaluated(_))
+                    && seen.insert(Arc::as_ptr(value))
+            })
+            .collect()
+    }
+
+    pub(super) fn accept(&self, capture: &Capture) -> Result<Accepted> {
+        let shared = &self.shared;
+        let (budget, staging_bytes) = (shared.ledger.budget(), shared.description.staging_bytes);
+        let used: u64 = capture.values().map(|value| value.resident_bytes()).sum();
+        let mut other_bytes = self.memory().live_bytes.saturating_sub(used);
+        let immovable = staging_bytes + if shared.tier.is_some() { 0 } else { other_bytes };
+        let planned = self.planned(capture, budget.saturating_sub(immovable))?;
+
+        let is_over =
+            |other_bytes: u64| planned.plan.bytes() + staging_bytes + other_bytes > budget;
+        let mut evicted = Vec::new();
+        if is_over(other_bytes) && shared.tier.is_some() {
+            for value in self.other_values(capture) {
+                if is_over(other_bytes) {
+                    other_bytes = other_bytes.saturating_sub(value.resident_bytes());
+                    evicted.push(value);
+                }
+            }
+        }
+        if is_over(other_bytes) {
             return Err(refusal(&Plan::new(self, capture, &planned.plan, other_bytes)));
+        }
+        Ok(Accepted { planned, evicted, other_bytes })
+    }
+
+    /// The values on the device that a step does not use, largest first.
+    fn other_values(&self, capture: &Capture) -> Vec<Arc<Value>> {
+        let mut seen: FxHashSet<*const Value> = capture.values().map(Arc::as_ptr).collect();
+        let mut others: Vec<Arc<Value>> =
+            lock(&self.shared.values).iter().filter_map(Weak::upgrade).collect();
+        others.retain(|value| value.resident_bytes() > 0 && seen.insert(Arc::as_ptr(value)));
+        others.sort_by_cached_key(|value| Reverse(value.resident_bytes()));
+        others
+    }
+
+    /// The plan for this much room, or the smallest if there is none.
+    fn planned(&self, capture: &Capture, room: u64) -> Result<Arc<Planned>> {
+        let shared = &self.shared;
+        if let Some(planned) =
+            lock(&shared.plans).get(&capture.graph).filter(|planned| planned.suits(room))
+        {
+            return Ok(planned);
+        }
+        shared.counts.plans.fetch_add(1, Relaxed);
+        let plan =
+            plan::plan(&capture.graph, &shared.profile, room).map_err(|failure| match failure {
+                Failure::Other(error) => error,
+                Failure::Stored { origin, reason } => {
+                    let (node, line) = (&capture.graph.nodes[origin], capture.origins[origin]);
+                    let message = format!(
+                        "the {}{:?} tensor made at {line} is never to be stored, but {reason}",
+                        node.dtype, node.shape
+                    );
+                    Error::new(ErrorKind::WouldStore, message)
+                }
+            })?;
+        let weight = (plan.commands.len() + capture.graph.nodes.len()).max(LEAST_PLAN_WEIGHT);
+        let planned = Arc::new(Planned { plan, room, kernels: OnceLock::new() });
+        if planned.suits(room) {
+            lock(&shared.plans).insert(capture.graph.clone(), planned.clone(), weight);
         }
         Ok(planned)
     }

@@ -4,10 +4,13 @@ use std::cmp::Reverse;
 use std::collections::BTreeMap;
 use std::fmt;
 
+use rustc_hash::FxHashMap;
+
 use super::capture::Capture;
 use super::{Device, Origin, Residence, Role};
+use crate::Bytes;
 use crate::graph::{NodeId, WORD};
-use crate::{Bytes, plan};
+use crate::plan::{self, Home};
 
 /// How many holders a summary lists.
 const LISTED_HOLDERS: usize = 6;
@@ -20,6 +23,8 @@ pub struct Plan {
     flops: u64,
     recomputed_flops: u64,
     uploaded_bytes: u64,
+    downloaded_bytes: u64,
+    offloaded_bytes: u64,
     launches: usize,
     holders: Vec<Holder>,
 }
@@ -50,23 +55,41 @@ impl Plan {
         };
         let mut holders = Vec::new();
         let mut add = |bytes, role, description| holders.push(Holder { bytes, role, description });
-        let mut uploaded_bytes = 0;
-        for (node, value) in &capture.sources {
+        let moved = |is_fetch: bool| -> u64 {
+            plan.transfers
+                .iter()
+                .filter(|transfer| transfer.is_fetch == is_fetch)
+                .map(|transfer| transfer.region.bytes)
+                .sum()
+        };
+        let (mut uploaded_bytes, mut offloaded_bytes) = (moved(true), plan.spill_bytes);
+        let mut roles = FxHashMap::default();
+        for (n, (node, value)) in capture.sources.iter().enumerate() {
             let (role, origin) = (value.label.as_ref())
                 .map_or((Role::Input, capture.origins[*node]), |label| (label.role, label.origin));
             let name = value.name().map_or(String::new(), |name| format!("`{name}` "));
-            add(unpadded(*node), role, name + &describe(*node, origin));
+            let description = name + &describe(*node, origin);
+            if plan.is_streamed(Home::Source(n)) {
+                offloaded_bytes += unpadded(*node);
+                roles.insert(*node, (role, description));
+                continue;
+            }
+            add(unpadded(*node), role, description);
             if role == Role::Input && matches!(value.residence(), Residence::Outside(_)) {
                 uploaded_bytes += unpadded(*node);
             }
         }
-        for &node in &capture.graph.outputs {
-            add(unpadded(node), Role::Output, describe(node, capture.origins[node]));
+        for (n, &node) in capture.graph.outputs.iter().enumerate() {
+            match plan.is_streamed(Home::Output(n)) {
+                true => offloaded_bytes += unpadded(node),
+                false => add(unpadded(node), Role::Output, describe(node, capture.origins[node])),
+            }
         }
         for &plan::Holder { origin: node, bytes } in &plan.holders {
             let origin = capture.origins[node];
             let role = if origin.backward { Role::Gradient } else { Role::Activation };
-            add(bytes, role, describe(node, origin));
+            let (role, description) = roles.remove(&node).unwrap_or((role, describe(node, origin)));
+            add(bytes, role, description);
         }
         let staging_bytes = device.shared.description.staging_bytes;
         add(staging_bytes, Role::Staging, "the device's transfer buffers".into());
@@ -87,9 +110,17 @@ impl Plan {
             flops: plan.flops,
             recomputed_flops: plan.recomputed_flops,
             uploaded_bytes,
+            downloaded_bytes: moved(false),
+            offloaded_bytes,
             launches: plan.launches.len(),
             holders,
         }
+    }
+
+    /// The plan with the peak of `prologue`, if that is higher.
+    pub(super) fn after(self, prologue: Self) -> Self {
+        let Self { peak_bytes, holders, .. } = prologue;
+        if peak_bytes > self.peak_bytes { Self { peak_bytes, holders, ..self } } else { self }
     }
 
     /// The most that the device will have reserved during the step, to the byte.
@@ -112,9 +143,20 @@ impl Plan {
         self.recomputed_flops
     }
 
-    /// The input data that the step copies to the device. Parameters, loaded once, do not count.
+    /// The bytes that a steady step copies to the device: its new inputs, and all that it fetches
+    /// from the offload tier. Loading parameters for the first time does not count.
     pub fn uploaded_bytes(&self) -> u64 {
         self.uploaded_bytes
+    }
+
+    /// The bytes that a steady step copies to the offload tier.
+    pub fn downloaded_bytes(&self) -> u64 {
+        self.downloaded_bytes
+    }
+
+    /// The space that the step's own values take in the offload tier.
+    pub fn offloaded_bytes(&self) -> u64 {
+        self.offloaded_bytes
     }
 
     /// How many kernels the step launches.
@@ -158,6 +200,11 @@ impl fmt::Display for Plan {
             self.flops as f64 / 1e9,
             100.0 * self.recomputed_flops as f64 / self.flops.max(1) as f64,
         )?;
+        if self.offloaded_bytes > 0 {
+            let [kept, up, down] =
+                [self.offloaded_bytes, self.uploaded_bytes, self.downloaded_bytes].map(Bytes::new);
+            writeln!(f, "{kept} offloaded; a step moves {up} to the device and {down} from it")?;
+        }
         f.write_str(self.breakdown().to_string().trim_end())
     }
 }

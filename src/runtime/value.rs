@@ -1,11 +1,12 @@
 //! Values that outlive a plan, and where each one lives.
 
 use std::fmt;
-use std::sync::{Arc, Mutex, OnceLock};
+use std::sync::{Arc, Mutex, OnceLock, Weak};
 
-use super::{Handle, Origin, lock};
-use crate::device::Buffer;
+use super::{Handle, Origin};
+use crate::device::{Buffer, Extent};
 use crate::graph::DType;
+use crate::lock;
 use crate::{Error, ErrorKind, Result};
 
 /// What memory is for.
@@ -73,8 +74,9 @@ pub(crate) enum Residence {
     Outside(Arc<dyn Loader>),
     /// A parameter's initial value, which is likewise not computed before then.
     Unevaluated(Handle),
-    /// In these pages on the device.
-    Pages(Vec<Arc<Buffer>>),
+    /// In these pages on the device, and perhaps still in the tier from which it came.
+    Pages(Vec<Arc<Buffer>>, Option<Arc<Extent>>),
+    Tier(Arc<Extent>),
     /// The step at this line gave its pages to the parameter's next value.
     Overwritten(Origin),
     /// The step at this line began to overwrite it, and has not finished.
@@ -87,6 +89,8 @@ pub(crate) struct Value {
     /// Present if a parameter owns the value, and so may overwrite it.
     pub label: Option<Arc<Label>>,
     residence: Mutex<Residence>,
+    /// Initial values that are made from this one, and so are computed before it is overwritten.
+    copies: Mutex<Vec<Weak<Value>>>,
 }
 
 impl Value {
@@ -96,7 +100,13 @@ impl Value {
         label: Option<Arc<Label>>,
         at: Residence,
     ) -> Arc<Self> {
-        Arc::new(Self { shape: shape.to_vec(), dtype, label, residence: Mutex::new(at) })
+        Arc::new(Self {
+            shape: shape.to_vec(),
+            dtype,
+            label,
+            residence: Mutex::new(at),
+            copies: Mutex::default(),
+        })
     }
 
     pub fn residence(&self) -> Residence {
@@ -108,9 +118,19 @@ impl Value {
         let _previous = std::mem::replace(&mut *lock(&self.residence), residence);
     }
 
+    pub fn add_copy(&self, copy: &Arc<Self>) {
+        let mut copies = lock(&self.copies);
+        copies.retain(|copy| copy.strong_count() > 0);
+        copies.push(Arc::downgrade(copy));
+    }
+
+    pub(super) fn copies(&self) -> Vec<Arc<Self>> {
+        lock(&self.copies).iter().filter_map(Weak::upgrade).collect()
+    }
+
     pub fn resident_bytes(&self) -> u64 {
         match &*lock(&self.residence) {
-            Residence::Pages(pages) => pages.iter().map(|page| page.bytes()).sum(),
+            Residence::Pages(pages, _) => pages.iter().map(|page| page.bytes()).sum(),
             _ => 0,
         }
     }

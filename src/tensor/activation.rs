@@ -44,7 +44,9 @@ impl Tensor {
     /// `log(1 + exp(x))`, without overflow.
     #[track_caller]
     pub fn softplus(&self) -> Self {
-        self.maximum(self.zeros_like()) + (-self.abs()).exp().log1p()
+        // Each side is smooth, so every derivative is right at zero too.
+        let positive = self.gt(self.zeros_like());
+        self.relu() + positive.where_cond(-self, self).exp().log1p()
     }
 
     /// Exponentials that sum to one along `axis`.

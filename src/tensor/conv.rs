@@ -9,7 +9,7 @@ use crate::graph::DType;
 #[must_use]
 pub struct Conv {
     sliding: Sliding,
-    groups: usize,
+    pub(crate) groups: usize,
     bias: Option<Tensor>,
 }
 
@@ -78,7 +78,13 @@ impl Tensor {
     }
 
     #[track_caller]
-    fn convolve(&self, operator: &str, axes: usize, weight: &Self, options: &Conv) -> Self {
+    pub(crate) fn convolve(
+        &self,
+        operator: &str,
+        axes: usize,
+        weight: &Self,
+        options: &Conv,
+    ) -> Self {
         self.expect_dtype(operator, "input", DType::F32);
         weight.expect_dtype(operator, "weight", DType::F32);
         let (x, groups) = (

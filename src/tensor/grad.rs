@@ -6,8 +6,9 @@ use std::sync::Arc;
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::Tensor;
+use super::inverse::Rebuilt;
 use crate::graph::{BinaryOp, DType, Derivative, Op, ReduceOp, UnaryOp, shape};
-use crate::runtime::{Handle, Node, Origin, Recipe};
+use crate::runtime::{Node, Origin, Recipe};
 use crate::{Error, ErrorKind, Result};
 
 /// The gradients of `loss` with respect to `inputs`.
@@ -66,6 +67,7 @@ pub(crate) fn gradients(loss: &Tensor, inputs: &[&Tensor]) -> Vec<Option<Tensor>
     let on_path: FxHashSet<u64> = path.iter().map(|node| node.id).collect();
 
     let mut sums: FxHashMap<u64, Tensor> = FxHashMap::default();
+    let mut rebuilt = Rebuilt::default();
     sums.insert(loss.node.id, loss.ones_like());
     for &node in path.iter().rev() {
         let upstream = if wanted.contains(&node.id) {
@@ -75,9 +77,11 @@ pub(crate) fn gradients(loss: &Tensor, inputs: &[&Tensor]) -> Vec<Option<Tensor>
         };
         let (Some(upstream), Recipe::Op(op)) = (upstream, &node.recipe) else { continue };
         Origin { backward: true, ..node.origin }.pin(|| {
-            let tensor = |node| Tensor { node: Handle::to(node) };
-            let (output, operands) =
-                (tensor(node), node.inputs.iter().map(tensor).collect::<Vec<_>>());
+            rebuilt.learn_from(node);
+            let (output, operands) = (
+                rebuilt.get(node),
+                node.inputs.iter().map(|input| rebuilt.get(input)).collect::<Vec<_>>(),
+            );
             for (position, input) in differentiable_inputs(node) {
                 if on_path.contains(&input.id) {
                     let part = input_gradient(op, position, &operands, &output, &upstream);
@@ -115,8 +119,17 @@ fn between<'a>(wanted: &FxHashSet<u64>, loss: &'a Arc<Node>) -> Vec<&'a Arc<Node
 }
 
 fn differentiable_inputs(node: &Node) -> impl Iterator<Item = (usize, &Arc<Node>)> {
-    let first = usize::from(matches!(node.recipe, Recipe::Op(Op::Alias(_))));
-    node.inputs.iter().enumerate().skip(first).filter(|(_, input)| input.dtype == DType::F32)
+    let (first, count) = match node.recipe {
+        Recipe::Op(Op::Alias(Derivative::Identity | Derivative::Inverse { .. })) => (0, 1),
+        Recipe::Op(Op::Alias(_)) => (1, 1),
+        _ => (0, node.inputs.len()),
+    };
+    node.inputs
+        .iter()
+        .enumerate()
+        .skip(first)
+        .take(count)
+        .filter(|(_, input)| input.dtype == DType::F32)
 }
 
 /// The gradient of one input of `y = op(inputs)`, given the gradient `g` of `y`.
@@ -132,6 +145,7 @@ fn input_gradient(op: &Op, position: usize, inputs: &[Tensor], y: &Tensor, g: &T
         Op::Select => inputs[0].where_cond(g.zeros_like(), g),
         Op::Alias(Derivative::Softmax { axis }) => y * (g - (g * y).sum_keepdim(axis)),
         Op::Alias(Derivative::Windows(ref steps)) => g.overlap_windows(steps, x.shape()),
+        Op::Alias(Derivative::Identity | Derivative::Inverse { .. }) | Op::Ensure(_) => g.clone(),
         Op::Transient => g.transient(),
         Op::Reshape => g.reshape(x.shape()),
         Op::Permute(ref order) => g.permute(shape::inverse(order)),
@@ -139,10 +153,11 @@ fn input_gradient(op: &Op, position: usize, inputs: &[Tensor], y: &Tensor, g: &T
         Op::Slice { axis, start, step } => slice_gradient(axis, start, step, x, g),
         Op::Shear { axis, by, start, slope } => g.unshear(axis, by, start, slope, x.shape()[axis]),
         Op::Pad { axis, before } => g.narrow(axis as isize, before, x.shape()[axis]),
-        Op::Gather { axis, .. } => g.scatter_aligned(axis, &inputs[1], x.shape(), false),
-        Op::Scatter { axis, .. } => {
+        // A step may want only the gradient, so that checks the indices too.
+        Op::Gather { axis, checked } => g.scatter_aligned(axis, &inputs[1], x.shape(), checked),
+        Op::Scatter { axis, checked } => {
             let table = g.broadcast_to(&shape::with_axis(x.shape(), axis, y.shape()[axis]));
-            table.gather_aligned(axis, &inputs[0], false)
+            table.gather_aligned(axis, &inputs[0], checked)
         }
         Op::Reduce(ReduceOp::Sum) => g.broadcast_to(x.shape()),
         Op::Reduce(extreme) => {

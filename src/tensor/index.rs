@@ -13,6 +13,9 @@ impl Tensor {
     /// The index has this tensor's rank, and is no longer on the other axes.
     #[track_caller]
     pub fn gather(&self, axis: isize, index: &Self) -> Self {
+        if index.numel() == 0 {
+            return self.none_of_it().reshape(index.shape());
+        }
         let (table, positions) = (self.at_least_vector(), index.at_least_vector());
         let axis = table.axis("gather", axis);
         table.check_index("gather", axis, &positions);
@@ -51,6 +54,9 @@ impl Tensor {
     #[track_caller]
     pub fn scatter_add(&self, axis: isize, index: &Self, source: &Self) -> Self {
         source.expect_dtype("scatter_add", "source", self.dtype());
+        if index.numel() == 0 {
+            return self + source.none_of_it().sum(0);
+        }
         let (base, index, source) =
             (self.at_least_vector(), index.at_least_vector(), source.at_least_vector());
         let axis = base.axis("scatter_add", axis);
@@ -112,6 +118,12 @@ impl Tensor {
             index.shape(),
             self.shape()
         );
+    }
+
+    /// What an empty index picks, whatever its shape. It still depends on this tensor.
+    #[track_caller]
+    fn none_of_it(&self) -> Self {
+        self.reshape([self.numel()]).narrow(0, 0, 0)
     }
 
     /// The first `shape` elements along each axis.

@@ -100,6 +100,12 @@ impl Tensor {
         );
 
         let counts = targets.ne(options.ignore_index);
+        if classes == 0 {
+            let losses = self
+                .sum(axis)
+                .ensure(&!&counts, "cross_entropy: a target names a class, but there are none");
+            return options.reduction.apply(&losses, &losses);
+        }
         let class = counts.where_cond(targets, targets.zeros_like());
         let axis = axis as isize;
         let mut losses = -self.log_softmax(axis).gather(axis, &class.unsqueeze(axis)).squeeze(axis);

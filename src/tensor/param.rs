@@ -6,7 +6,8 @@ use std::sync::{Arc, Mutex, OnceLock};
 
 use super::Tensor;
 use crate::Result;
-use crate::runtime::{Handle, Label, Origin, Recipe, Residence, Role, Value, lock};
+use crate::lock;
+use crate::runtime::{Handle, Label, Node, Origin, Recipe, Residence, Role, Value};
 
 /// A cell that holds a tensor, and that a [`Step`](crate::Step) overwrites in place.
 ///
@@ -109,6 +110,13 @@ fn owned_copy(tensor: Tensor, label: &Arc<Label>) -> Tensor {
     };
     let residence = outside.unwrap_or_else(|| Residence::Unevaluated(tensor.node.clone()));
     let value = Value::new(tensor.shape(), tensor.dtype(), Some(label.clone()), residence);
+    for original in
+        Node::ancestors([&**tensor.node], |_| usize::MAX).into_iter().filter_map(Node::value)
+    {
+        if original.label.is_some() {
+            original.add_copy(&value);
+        }
+    }
     Tensor { node: Handle::of_value(tensor.device(), value) }
 }
 

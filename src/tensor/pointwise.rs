@@ -46,8 +46,6 @@ impl Tensor {
         cos => Cos;
         /// The error function.
         erf => Erf;
-        /// The nearest whole number that is not greater.
-        floor => Floor;
     }
 
     binary_functions! {
@@ -75,6 +73,16 @@ impl Tensor {
     #[track_caller]
     pub fn abs(&self) -> Self {
         self.unary(UnaryOp::Abs, self.dtype())
+    }
+
+    /// The nearest whole number that is not greater.
+    #[track_caller]
+    pub fn floor(&self) -> Self {
+        if self.dtype() == DType::F32 {
+            self.unary(UnaryOp::Floor, DType::F32)
+        } else {
+            self.clone()
+        }
     }
 
     /// The nearest whole number that is not less.

@@ -56,7 +56,7 @@ impl Tensor {
     fn is_at_hand(&self) -> bool {
         match self.node.value().map(|value| value.residence()) {
             Some(Residence::Outside(_)) => true,
-            Some(Residence::Pages(_)) => self.device().kind() == DeviceKind::Cpu,
+            Some(Residence::Pages(..)) => self.device().kind() == DeviceKind::Cpu,
             _ => false,
         }
     }

@@ -52,7 +52,7 @@ impl Tensor {
         for &axis in axes {
             shape[axis] = 1;
         }
-        self.view(Op::Reduce(op), &shape)
+        self.apply(Op::Reduce(op), &shape)
     }
 
     fn count(&self, axes: &[usize]) -> usize {
@@ -107,7 +107,10 @@ impl Tensor {
 
     #[track_caller]
     fn std_over(&self, axes: &[usize], correction: f64) -> Self {
-        self.var_over(axes, correction).sqrt()
+        // As in PyTorch, the gradient is zero where the elements are all equal, and not 0 / 0.
+        let variance = self.var_over(axes, correction);
+        let zero = variance.zeros_like();
+        variance.eq(&zero).where_cond(&zero, &variance).sqrt()
     }
 
     /// Where the elements equal their extreme over `axes`.

@@ -28,12 +28,13 @@ pub struct Step {
     device: Device,
     outputs: Vec<Tensor>,
     updates: Vec<(Param, Tensor)>,
+    held: Vec<Param>,
 }
 
 impl Step {
     /// A step that does nothing yet.
     pub fn new(device: &Device) -> Self {
-        Self { device: device.clone(), outputs: Vec::new(), updates: Vec::new() }
+        Self { device: device.clone(), outputs: Vec::new(), updates: Vec::new(), held: Vec::new() }
     }
 
     /// Adds a tensor to those that the step returns.
@@ -58,6 +59,12 @@ impl Step {
         let is_new = self.updates.iter().all(|(other, _)| other.identity() != param.identity());
         assert!(is_new, "update: {param:?} is updated twice in one step");
         self.updates.push((param.clone(), value));
+        self
+    }
+
+    /// Counts parameters as part of the step, although it does not use them.
+    pub(crate) fn holding<'a>(mut self, params: impl Iterator<Item = &'a Param>) -> Self {
+        self.held.extend(params.cloned());
         self
     }
 
@@ -116,6 +123,7 @@ impl Step {
             let list = if value.is_some() { &mut request.loads } else { &mut request.outputs };
             list.push(output.node.clone());
         }
+        request.loads.extend(self.held.iter().map(|param| param.tensor().node));
         request.updates = self
             .updates
             .iter()

@@ -27,7 +27,7 @@ impl Tensor {
             _ => false,
         };
         assert!(valid, "reshape: shape {:?} cannot become {wanted:?}", self.shape());
-        self.view(Op::Reshape, &shape)
+        self.apply(Op::Reshape, &shape)
     }
 
     /// Merges the axes from `first` to `last` into one.
@@ -101,6 +101,7 @@ impl Tensor {
         };
         let shape: Option<Vec<usize>> = (0..wanted.len()).map(length).collect();
         match shape.filter(|shape| shape.len() >= self.rank()) {
+            Some(shape) if shape == self.shape() => self.apply(Op::Expand, &shape),
             Some(shape) => self.broadcast_to(&shape),
             None => panic!("expand: shape {:?} cannot become {wanted:?}", self.shape()),
         }
@@ -201,7 +202,7 @@ impl Tensor {
         let axis = self.axis("pad", axis);
         let length = self.shape()[axis].saturating_add(before).saturating_add(after);
         assert!(i32::try_from(length).is_ok(), "pad: a padded axis must be shorter than 2^31");
-        self.view(Op::Pad { axis, before }, &with_axis(self.shape(), axis, length))
+        self.apply(Op::Pad { axis, before }, &with_axis(self.shape(), axis, length))
     }
 
     /// Adds `value` before and after `axis`.
@@ -219,8 +220,11 @@ impl Tensor {
         let mut parts: Vec<Self> = tensors.into_iter().cloned().collect();
         assert!(!parts.is_empty(), "cat: there are no tensors");
         // As in PyTorch, an empty vector joins anything.
-        if parts.iter().any(|part| part.rank() > 1) {
-            parts.retain(|part| part.shape() != [0]);
+        if let Some(model) = parts.iter().find(|part| part.rank() > 1) {
+            let nothing = with_axis(model.shape(), model.axis("cat", axis), 0);
+            for part in parts.iter_mut().filter(|part| part.shape() == [0]) {
+                *part = part.reshape(&nothing);
+            }
         }
         let position = parts[0].axis("cat", axis);
         let (first, across) = (parts[0].shape(), |shape| with_axis(shape, position, 0));
@@ -287,9 +291,10 @@ impl Tensor {
         self.apply(Op::Slice { axis, start, step }, &with_axis(self.shape(), axis, length))
     }
 
-    /// Applies an operator that changes nothing unless it changes the shape.
+    /// Applies an operator that changes nothing unless it changes the shape. Public operators make a
+    /// node even then, because a gradient can be taken with respect to their result alone.
     #[track_caller]
-    pub(super) fn view(&self, op: Op, shape: &[usize]) -> Self {
+    fn view(&self, op: Op, shape: &[usize]) -> Self {
         if shape == self.shape() { self.clone() } else { self.apply(op, shape) }
     }
 }

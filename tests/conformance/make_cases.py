@@ -105,6 +105,7 @@ def rearrangements() -> Iterator[Sample]:
     yield "cat", [floats(0), floats(2, 3), floats(2, 1)], {"dim": 1}
     yield "gather", [floats(30, 10), indices(30, 6, 9)], {"dim": 0}
     yield "gather", [floats(), indices(1)], {"dim": 0}
+    yield "gather", [floats(5), indices(5, 2, 0)], {"dim": 0}
     yield "index_select", [floats(2, 140), indices(140, 9)], {"dim": 1}
     yield "scatter_add", [floats(30, 10), indices(30, 40, 8), floats(40, 8)], {"dim": 0}
     yield "embedding", [floats(50, 6), indices(50, 3, 8)], {}
@@ -175,8 +176,8 @@ def encode(tensor: Tensor | None) -> Attributes | None:
 
 
 def has_useful_gradient(x: Tensor) -> bool:
-    """An operator may ignore an empty input, and a negative base has no slope in its exponent."""
-    return x.grad is not None and x.numel() > 0 and bool(x.grad.isfinite().all())
+    """A negative base has no slope in its exponent."""
+    return x.grad is not None and bool(x.grad.isfinite().all())
 
 
 def make_case(number: int, sample: Sample) -> Attributes:

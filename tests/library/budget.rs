@@ -3,7 +3,7 @@
 use tightrope::models::{Gpt2, Gpt2Config};
 use tightrope::nn::{Linear, Module};
 use tightrope::optim::AdamW;
-use tightrope::{Device, DeviceKind, ErrorKind, Plan, Result, Tensor};
+use tightrope::{Bytes, Device, DeviceKind, ErrorKind, Offload, Param, Plan, Result, Step, Tensor};
 
 use crate::support::*;
 
@@ -47,7 +47,7 @@ fn every_accepted_budget_holds_and_all_above_the_suggestion_are_accepted() {
 #[test]
 fn a_refusal_names_the_holders_and_changes_nothing() {
     for &kind in kinds() {
-        let device = with_budget(kind, 2 << 20);
+        let device = with_budget(kind, 3 << 20);
         let layers = mlp(&device);
         let mut optimizer = AdamW::new(&layers);
         optimizer.step(|| mlp_loss(&layers, 4)).map(drop).unwrap();
@@ -75,8 +75,8 @@ fn tensors_that_the_step_does_not_use_count_against_the_budget() {
 }
 
 /// Planning allocates nothing, so full-size models are cheap to check.
-fn plan_distilgpt2(kind: DeviceKind, mib: u64) -> Result<Plan> {
-    let device = with_budget(kind, mib << 20);
+fn plan_distilgpt2(kind: DeviceKind, mib: u64, tier: Offload) -> Result<Plan> {
+    let device = on(kind).offload(tier).budget(Bytes::mib(mib)).open()?;
     let model = Gpt2::new(&device, Gpt2Config::from_json(r#"{"n_layer": 6}"#)?.with_dropout(0.0))?;
     let [x, y] = [0, 1].map(|token| Tensor::from_vec(&device, vec![token; 2048], [4, 512]));
     let plan = AdamW::new(&model).plan(|| model.loss(&x, &y));
@@ -87,11 +87,41 @@ fn plan_distilgpt2(kind: DeviceKind, mib: u64) -> Result<Plan> {
 #[test]
 fn distilgpt2_plans_into_1200_mib_with_little_recomputation() {
     for &kind in kinds() {
-        let [ample, tight] = [8192, 1200].map(|mib| plan_distilgpt2(kind, mib).unwrap());
+        let [ample, tight] =
+            [8192, 1200].map(|mib| plan_distilgpt2(kind, mib, Offload::None).unwrap());
         assert!(tight.peak_bytes() <= 1200 << 20);
         assert!(tight.flops() as f64 <= 1.2 * ample.flops() as f64, "{kind}: {tight}\n{ample}");
         assert_eq!(tight.uploaded_bytes(), 2 * 2048 * 4);
     }
+}
+
+#[test]
+fn distilgpt2_plans_into_256_mib_with_little_traffic() {
+    for (kind, tier) in kinds()
+        .iter()
+        .map(|&kind| (kind, if kind == DeviceKind::Cpu { Offload::Disk } else { Offload::Host }))
+    {
+        let [ample, tight] = [8192, 256].map(|mib| plan_distilgpt2(kind, mib, tier).unwrap());
+        assert_eq!((ample.offloaded_bytes(), ample.uploaded_bytes()), (0, 2 * 2048 * 4));
+        assert!(
+            tight.peak_bytes() <= 256 << 20 && tight.uploaded_bytes() <= 2 << 30,
+            "{kind}: {tight}"
+        );
+        assert!(tight.flops() as f64 <= 1.35 * ample.flops() as f64, "{kind}: {tight}");
+    }
+}
+
+#[test]
+fn computing_initial_values_is_part_of_the_plan() {
+    let run = |budget: u64| {
+        let device = with_budget(DeviceKind::Cpu, budget);
+        let w = Param::new(Tensor::from_fn(&device, [1 << 16], |_| 1.0) * 0.5);
+        let step = Step::new(&device).update(&w, w.tensor() + 1.0);
+        let planned = step.plan()?.peak_bytes();
+        step.run().unwrap();
+        Ok::<_, tightrope::Error>([planned, device.memory().peak_bytes])
+    };
+    assert_eq!(run(run(0).unwrap_err().fits_in_bytes().unwrap()).unwrap(), [512 << 10; 2]);
 }
 
 #[test]

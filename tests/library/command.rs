@@ -115,6 +115,29 @@ fn finetune_takes_windows_in_order_and_wraps_round() {
 }
 
 #[test]
+fn accumulation_offload_and_a_loose_clip_change_no_loss() {
+    let folder = Folder::new();
+    let losses =
+        |options: &str| folder.losses(&format!("--no-shuffle --dropout 0 --lr 0.01 {options}"));
+    for options in [
+        "--batch 2 --accumulate 2",
+        "--clip 1000",
+        "--budget 12KiB --offload-dir .",
+        "--budget 12KiB --offload host",
+    ] {
+        assert_close(&losses(options), &losses(""), 1e-4);
+    }
+    assert_ne!(losses("--clip 1e-9")[1], losses("")[1]);
+    for (options, cause) in [
+        ("--offload-dir missing", "cannot offload to missing"),
+        ("--offload-cap 1KiB", "offload tier is full"),
+    ] {
+        let run = folder.finetune(&format!("--budget 12KiB {options}"));
+        assert!(run.status == 1 && run.stderr.contains(cause), "{}", run.stderr);
+    }
+}
+
+#[test]
 fn the_seed_decides_shuffling_and_dropout() {
     let folder = Folder::new();
     assert_eq!(folder.losses("").len(), 3, "the default is one pass");
@@ -217,8 +240,10 @@ fn bench_reports_pytorchs_values_and_its_own_peak() {
     assert_eq!(record["peak_bytes"], record["planned_bytes"]);
     assert!(number(&record["median_step_seconds"]) > 0.0);
 
-    let refused =
-        tightrope(&std::env::temp_dir(), "bench entropy --device cpu --budget 400MiB --json");
+    let refused = tightrope(
+        &std::env::temp_dir(),
+        "bench entropy --device cpu --budget 400MiB --offload none --json",
+    );
     let needed = refused.records[0]["fits_in_bytes"].as_u64().unwrap();
     assert!(refused.status == 3 && (702 << 20..=712 << 20).contains(&needed), "{}", refused.stderr);
 }

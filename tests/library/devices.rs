@@ -153,6 +153,9 @@ fn a_bad_index_is_an_error_before_any_update() {
             );
             assert_eq!(values(&table.tensor()), [1.0; 800]);
         }
+        let picked = table.tensor().embedding(&integers(&device, &[100], [1]));
+        let [gradient_alone] = grad(&picked.sum(..), [&table.tensor()]).unwrap();
+        assert_eq!(gradient_alone.eval().unwrap_err().kind(), ErrorKind::IndexOutOfRange);
         let scattered = Tensor::zeros(&device, [4]).scatter_add(
             0,
             &integers(&device, &[0, i32::MIN], [2]),

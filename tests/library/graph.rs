@@ -71,6 +71,25 @@ fn a_parameter_never_overwrites_the_tensor_that_it_started_from() {
 }
 
 #[test]
+fn a_copy_of_a_parameter_outlives_updates_of_the_original() {
+    let device = Device::cpu();
+    let w = Param::new(floats(&device, &[1.0], [1]));
+    let (target, average) = (Param::new(w.tensor()), Param::new(w.tensor() * 0.0));
+    for _ in 0..2 {
+        average.set(average.tensor() * 0.5 + &w);
+        Step::new(&device).update(&w, w.tensor() + 1.0).run().unwrap();
+    }
+    assert_eq!([&w, &target, &average].map(|param| values(&param.tensor())), [[3.0], [1.0], [2.5]]);
+
+    let work = move || {
+        (0..3000).for_each(|_| w.set(w.tensor() + 1.0));
+        assert_eq!(values(&w.tensor()), [3003.0]);
+        (0..100_000).for_each(|_| w.set(w.tensor() + 1.0));
+    };
+    std::thread::Builder::new().stack_size(2 << 20).spawn(work).unwrap().join().unwrap();
+}
+
+#[test]
 fn a_loop_that_reads_each_iteration_neither_redoes_nor_keeps_old_ones() {
     let device = Device::cpu();
     let start = Tensor::from_fn(&device, [1024], |_| 1.0);
@@ -111,7 +130,7 @@ fn reading_and_keeping_totals_leak_nothing() {
     for _ in 0..1000 {
         total = total + w.tensor().matmul(&w).mean(..).eval().unwrap();
     }
-    assert_eq!(device.memory().live_bytes, before.0 + 1000 * 256);
+    assert_eq!(device.memory().live_bytes, 64 * 64 * 4 + 1000 * 256);
 }
 
 #[test]

@@ -6,12 +6,15 @@ mod support;
 mod budget;
 #[cfg(feature = "cli")]
 mod command;
+mod control;
 mod devices;
 mod files;
 mod graph;
 mod memory;
 mod mistakes;
+mod offload;
 mod operators;
+mod optimizers;
 mod properties;
 mod random_program;
 #[cfg(all(feature = "cuda", target_os = "linux"))]

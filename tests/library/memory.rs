@@ -119,6 +119,9 @@ fn windows_are_never_unfolded_whole() {
             x.conv2d(w, options.clone()).square().mean(..)
         });
     }
+    assert_overhead([&[1, 16, 2048, 2048], &[16, 16, 3, 3]], (2 * 256 + 80) * MIB, |_, [x, w]| {
+        x.conv2d(w, Conv::new().padding(1)).square().mean(..)
+    });
     // A weight gradient for each sample would be 576 MiB.
     assert_overhead([&[64, 512, 7, 7], &[512, 512, 3, 3]], 34 * MIB, |_, [x, w]| {
         x.conv2d(w, Conv::new().padding(1)).square().mean(..)

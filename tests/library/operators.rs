@@ -25,6 +25,8 @@ fn infinities_and_nan_compile_and_read_back() {
         );
         assert_eq!(x.flip(0).argmax(0).item::<i32>().unwrap(), 2);
 
+        // A fused multiply-add would leave a remainder that overflows.
+        assert_eq!(values(&(floats(&device, &[-1e12, -1e12], [2]) * 0.3).softmax(0)), [0.5; 2]);
         let masked = floats(&device, &[0.0, -INF, -INF, -INF], [2, 2]);
         assert_eq!(values(&masked.softmax(1))[..2], [1.0, 0.0]);
         assert_eq!(values(&masked.logsumexp(1)), [0.0, -INF]);
@@ -47,6 +49,18 @@ fn saturating_functions_do_not_overflow() {
             assert_close(&gradient(&y, &x), &[0.0, 1.0], 1e-7);
         }
     }
+}
+
+#[test]
+fn gradients_at_the_edges_are_pytorchs() {
+    let device = Device::cpu();
+    let (ones, zero) = (floats(&device, &[1.0; 3], [3]), floats(&device, &[0.0], [1]));
+    assert_eq!(gradient(&ones.std(0, 1.0), &ones), [0.0; 3]);
+    assert_eq!(gradient(&grad(&zero.softplus(), [&zero]).unwrap()[0], &zero), [0.25]);
+    for same in [zero.reshape([1]), zero.expand([1]), zero.pad(0, 0, 0), zero.sum_keepdim(0)] {
+        assert_eq!(gradient(&(&same * 2.0 + &zero), &same), [2.0]);
+    }
+    assert_eq!(Tensor::scalar(&device, 16_777_217).ceil().item::<i32>().unwrap(), 16_777_217);
 }
 
 #[test]

@@ -1,8 +1,8 @@
 //! What must hold for any program. `TIGHTROPE_SEEDS` sets how many are tried.
 
-use tightrope::{Bytes, Device, DeviceBuilder, DeviceKind, Step, Tensor};
+use tightrope::{Bytes, Device, DeviceBuilder, DeviceKind, Offload, Step, Tensor};
 
-use crate::random_program::Program;
+use crate::random_program::{Program, Random};
 use crate::support::*;
 
 fn seeds() -> u64 {
@@ -45,13 +45,14 @@ fn fused(device: &Device, seed: u64, smooth: bool) -> tightrope::Result<Vec<Vec<
     Ok(outputs.iter().map(values).collect())
 }
 
+/// Runs with room to spare, with the least, and with a random amount between.
 fn assert_agrees(builder: &DeviceBuilder, seed: u64, smooth: bool, expected: &[Vec<f32>]) {
     let run = |bytes: u64| {
         fused(&builder.clone().budget(Bytes::new(bytes)).open().unwrap(), seed, smooth)
     };
     let refusal = run(0).unwrap_err();
     let least = refusal.fits_in_bytes().unwrap_or_else(|| panic!("seed {seed}: {refusal}"));
-    for budget in [1 << 30, least] {
+    for budget in [1 << 30, least, least + Random(seed).below(20_000) as u64] {
         let results = run(budget).unwrap_or_else(|error| panic!("seed {seed}: {error}"));
         assert_eq!(results.len(), expected.len());
         for (got, want) in results.iter().zip(expected) {
@@ -65,7 +66,7 @@ fn assert_agrees(builder: &DeviceBuilder, seed: u64, smooth: bool, expected: &[V
 }
 
 #[test]
-fn fused_split_and_recomputed_equals_plain() {
+fn fused_split_recomputed_and_offloaded_equals_plain() {
     let reference = Device::cpu();
     // Seed 1542 reads through two paddings that depend on the same loop.
     for seed in (0..seeds()).chain([1542]) {
@@ -73,8 +74,19 @@ fn fused_split_and_recomputed_equals_plain() {
         let expected = plain(&reference, seed, smooth);
         // GPUs compile each kernel, so they take a sample.
         for &kind in kinds().iter().filter(|&&kind| kind == DeviceKind::Cpu || seed % 67 == 0) {
-            assert_agrees(&on(kind), seed, smooth, &expected);
-            assert_agrees(&shrunken(kind), seed, smooth, &expected);
+            let tier = if seed % 2 == 0 { Offload::Host } else { Offload::Disk };
+            for builder in [on(kind), shrunken(kind)] {
+                assert_agrees(&builder, seed, smooth, &expected);
+                assert_agrees(&builder.clone().offload(tier), seed, smooth, &expected);
+                let [without, with] = [Offload::None, tier].map(|tier| {
+                    let device = builder.clone().offload(tier).open().unwrap();
+                    device
+                        .plan(&results(&Program::new(&device, seed, smooth, 0.0), smooth))
+                        .unwrap()
+                        .peak_bytes()
+                });
+                assert_eq!(with, without, "seed {seed}: a tier changed an ample plan");
+            }
         }
     }
 }

@@ -4,7 +4,7 @@ use std::ffi::{CString, c_long};
 
 use cudarc::driver::{result, sys};
 use tightrope::optim::AdamW;
-use tightrope::{DeviceKind, ErrorKind, Param, Tensor};
+use tightrope::{DeviceKind, ErrorKind, Offload, Param, Tensor};
 
 use crate::support::*;
 
@@ -86,4 +86,21 @@ fn the_simulator_catches_stray_accesses_and_divergent_barriers() {
             Err(CUDA_ERROR_LAUNCH_FAILED)
         );
     }
+}
+
+#[test]
+fn a_missing_wait_between_streams_gives_a_wrong_result() {
+    let Some(simulator) = simulator() else { return };
+    let is_right = |ignored_waits: u32| {
+        let device = offloading(DeviceKind::Cuda, Offload::Host, 64 << 10);
+        // SAFETY: that is the signature in `driver.cpp`, and this thread's context is the device's.
+        unsafe {
+            simulator.driver.get::<extern "C" fn(u32)>(b"simulated_ignore_waits").unwrap()(
+                ignored_waits,
+            )
+        };
+        let x = Tensor::from_fn(&device, [1 << 15], |at| at as f32);
+        (1..5).all(|n| values(&(&x + n)).iter().zip(n..).all(|(got, want)| *got == want as f32))
+    };
+    assert_eq!([0, 1, 2].map(is_right), [true, false, false]);
 }

@@ -3,7 +3,7 @@
 use tightrope::models::{Gpt2, Gpt2Config};
 use tightrope::nn::{Linear, Module};
 use tightrope::optim::AdamW;
-use tightrope::{Bytes, Device, DeviceKind, ErrorKind, Param, Plan, Role, Tensor, module};
+use tightrope::{Bytes, Device, DeviceKind, ErrorKind, Offload, Param, Plan, Role, Tensor, module};
 
 use crate::support::*;
 
@@ -108,6 +108,15 @@ fn agrees_everywhere<M: LanguageModel>() -> Vec<Plan> {
             tight_plans.push(tight.plan);
         }
     }
+    for &kind in kinds() {
+        let weight_bytes = 4 * reference.weights.len() as u64;
+        for tier in [Offload::Host, Offload::Disk] {
+            let offloaded = train::<M>(&offloading(kind, tier, 2 * weight_bytes)).unwrap();
+            assert!(offloaded.plan.offloaded_bytes() >= weight_bytes, "{}", offloaded.plan);
+            assert_close(&offloaded.losses, &reference.losses, 1e-5);
+            assert_close(&offloaded.weights, &reference.weights, 1e-4);
+        }
+    }
     assert_eq!(reference.plan.recomputed_flops(), 0);
     tight_plans
 }
@@ -159,18 +168,27 @@ fn adamw_follows_its_definition() {
 }
 
 #[test]
-fn a_repeated_step_plans_and_compiles_nothing() {
-    let device = Device::cpu();
-    let model = <Gpt2 as LanguageModel>::new(&device);
-    let mut optimizer = AdamW::new(&model);
-    let (mut counters, mut kept) = (Vec::new(), Vec::new());
-    for step in 0..4 {
-        let [x, y] = batch::<Gpt2>(&device, step);
-        optimizer.set_lr(0.01 / (step + 1) as f64);
-        kept.push(optimizer.step(|| model.loss(&x, &y)).unwrap());
-        counters.push((device.counters().plans, device.counters().compilations));
+fn a_repeated_step_plans_compiles_and_allocates_nothing() {
+    for device in kinds()
+        .iter()
+        .flat_map(|&kind| [1 << 30, 40 << 10].map(|room| offloading(kind, Offload::Host, room)))
+    {
+        let model = <Gpt2 as LanguageModel>::new(&device);
+        let mut optimizer = AdamW::new(&model);
+        let counters = [0, 1, 2].map(|step| {
+            let [x, y] = batch::<Gpt2>(&device, step);
+            optimizer.set_lr(0.01 / (step + 1) as f64);
+            optimizer.step(|| model.loss(&x, &y)).map(drop).unwrap();
+            let counters = device.counters();
+            (
+                counters.plans,
+                counters.compilations,
+                counters.allocations,
+                device.memory().offloaded_bytes,
+            )
+        });
+        assert_eq!(counters, [counters[0]; 3], "{device}");
     }
-    assert_eq!(counters, [counters[0]; 4]);
 }
 
 #[test]

@@ -22,6 +22,11 @@ inline void __syncthreads() { simulated_barrier(); }
 inline float __uint_as_float(unsigned word) { return __builtin_bit_cast(float, word); }
 inline unsigned __float_as_uint(float x) { return __builtin_bit_cast(unsigned, x); }
 
+inline float __fmul_rn(float a, float b) {
+    volatile float product = a * b;
+    return product;
+}
+
 inline int __float2int_rz(float x) {
     return x >= 0x1p31f ? 0x7fffffff : x <= -0x1p31f ? -0x7fffffff - 1 : static_cast<int>(x);
 }
@@ -39,3 +44,5 @@ template <typename Parameter> inline void simulated_call(void (*kernel)(Paramete
     __builtin_memcpy(&parameter, parameters[0], sizeof parameter);
     kernel(parameter);
 }
+
+template <typename Parameter> constexpr unsigned long simulated_size(void (*)(Parameter)) { return sizeof(Parameter); }

@@ -5,6 +5,10 @@
 // is checked against the live allocations, and new memory is full of NaN. A fault is sticky, as on
 // a GPU, but only for the context that caused it: each `cuDevicePrimaryCtxRetain` makes a new one,
 // so that tests in one process do not disturb each other.
+//
+// A stream's work is put off until something waits for it, so a missing wait gives a wrong result.
+// Between every other pair of synchronisations, copies run at once instead, ahead of the kernels
+// that they should have waited for.
 
 #include <dlfcn.h>
 #include <setjmp.h>
@@ -14,6 +18,9 @@
 #include <cstdint>
 #include <cstdio>
 #include <cstring>
+#include <deque>
+#include <functional>
+#include <map>
 #include <mutex>
 #include <vector>
 
@@ -38,10 +45,37 @@ constexpr size_t CAPACITY = 8 * GIB;
 // whatever a 32-bit offset can reach.
 constexpr size_t MARGIN = 16 * GIB, ADDRESS_SPACE = 256 * GIB;
 
+struct Stream {
+    std::deque<std::function<void()>> queue;
+    size_t done = 0;
+
+    size_t end() const { return done + queue.size(); }
+
+    void run_until(size_t position) {
+        for (; done < position; done++) {
+            const auto work = std::move(queue.front());
+            queue.pop_front();
+            work();
+        }
+    }
+};
+
+struct Event {
+    Stream* stream = nullptr;
+    size_t position = 0;
+};
+
 struct Context {
+    Stream default_stream;
+    std::vector<Stream*> copy_streams;
+    bool copies_are_eager = false;
+    // The size of each pinned allocation, by its address.
+    std::map<const char*, size_t> pinned;
     Result fault = SUCCESS;
     // The launches left until a fault is injected, or negative.
     long healthy_launches = -1;
+    // Bit 0 drops the default stream's waits, and bit 1 those of the others.
+    unsigned ignored_waits = 0;
 };
 
 struct Index {
@@ -53,6 +87,7 @@ struct Module {
     void (*entry)(void**);
     Index *thread, *block;
     bool has_barriers;
+    size_t parameter_bytes;
 };
 
 template <typename T> T* reserve(size_t count) {
@@ -85,6 +120,32 @@ void check_access(uintptr_t address, size_t bytes) {
 template <typename Call> Result in_context(Call call) {
     const std::lock_guard guard(driver_lock);
     return !current ? INVALID_CONTEXT : current->fault != SUCCESS ? current->fault : call();
+}
+
+Stream& stream_or_default(Stream* stream) { return stream ? *stream : current->default_stream; }
+
+Result finish(Stream& stream) {
+    stream.run_until(stream.end());
+    return current->fault;
+}
+
+Result finish_all() {
+    finish(current->default_stream);
+    for (Stream* stream : current->copy_streams) finish(*stream);
+    return current->fault;
+}
+
+// A copy from pageable memory would not overlap anything, so it is refused.
+Result copy_async(void* to, const void* from, size_t bytes, const void* host, const void* device, Stream* stream) {
+    return in_context([=] {
+        const char* start = static_cast<const char*>(host);
+        auto pinned = current->pinned.upper_bound(start);
+        const bool is_pinned = pinned != current->pinned.begin() && (--pinned, start + bytes <= pinned->first + pinned->second);
+        if (!is_pinned || !is_allocated(reinterpret_cast<uintptr_t>(device), bytes)) return INVALID_VALUE;
+        stream_or_default(stream).queue.push_back([=] { std::memcpy(to, from, bytes); });
+        if (stream && current->copies_are_eager) finish(*stream);
+        return SUCCESS;
+    });
 }
 
 // Fibers start once through `makecontext`, and then switch with `_longjmp`, which is far cheaper.
@@ -146,6 +207,24 @@ void run_block(unsigned threads, bool backwards) {
 
 }  // namespace fibers
 
+void run_kernel(const Module* function, unsigned blocks, unsigned threads, void* parameter) {
+    if (current->healthy_launches-- == 0) current->fault = LAUNCH_FAILED;
+    fibers::module = function;
+    fibers::parameters = &parameter;
+    static unsigned blocks_run = 0;
+    for (unsigned block = 0; block < blocks && current->fault == SUCCESS; block++) {
+        *function->block = {block, 0, 0};
+        if (function->has_barriers) {
+            fibers::run_block(threads, blocks_run++ % 2);
+            continue;
+        }
+        for (unsigned thread = 0; thread < threads; thread++) {
+            *function->thread = {thread, 0, 0};
+            function->entry(&parameter);
+        }
+    }
+}
+
 }  // namespace
 
 extern "C" {
@@ -159,6 +238,9 @@ void __asan_storeN_noabort(uintptr_t at, size_t bytes) { check_access(at, bytes)
 
 // Makes the calling thread's context fail after this many more launches.
 void simulated_fail_after(long launches) { current->healthy_launches = launches; }
+
+// Makes the calling thread's context behave as if the backend had left out its waits.
+void simulated_ignore_waits(unsigned streams) { current->ignored_waits = streams; }
 
 Result cuInit(unsigned) { return memory == MAP_FAILED ? OUT_OF_MEMORY : SUCCESS; }
 
@@ -191,7 +273,10 @@ Result cuCtxSetCurrent(Context* context) {
 }
 
 Result cuCtxSynchronize() {
-    return in_context([] { return SUCCESS; });
+    return in_context([] {
+        current->copies_are_eager = !current->copies_are_eager;
+        return finish_all();
+    });
 }
 
 Result cuMemGetInfo_v2(size_t* free, size_t* total) {
@@ -217,6 +302,7 @@ Result cuMemAlloc_v2(char** pointer, size_t bytes) {
 
 Result cuMemFree_v2(uintptr_t pointer) {
     return in_context([&] {
+        finish_all();
         if (pointer % PAGE != 0 || !is_allocated(pointer, 1) || is_allocated(pointer - PAGE, 1)) return INVALID_VALUE;
         const size_t start = offset_of(pointer), end = allocation_ends[start / PAGE];
         for (size_t offset = start; offset < end; offset += PAGE) allocation_ends[offset / PAGE] = 0;
@@ -229,6 +315,7 @@ Result cuMemFree_v2(uintptr_t pointer) {
 Result cuMemcpyHtoD_v2(uintptr_t to, const void* from, size_t bytes) {
     return in_context([&] {
         if (!is_allocated(to, bytes)) return INVALID_VALUE;
+        if (finish(current->default_stream) != SUCCESS) return current->fault;
         std::memcpy(reinterpret_cast<void*>(to), from, bytes);
         return SUCCESS;
     });
@@ -237,6 +324,7 @@ Result cuMemcpyHtoD_v2(uintptr_t to, const void* from, size_t bytes) {
 Result cuMemcpyDtoH_v2(void* to, uintptr_t from, size_t bytes) {
     return in_context([&] {
         if (!is_allocated(from, bytes)) return INVALID_VALUE;
+        if (finish(current->default_stream) != SUCCESS) return current->fault;
         std::memcpy(to, reinterpret_cast<void*>(from), bytes);
         return SUCCESS;
     });
@@ -253,6 +341,7 @@ Result cuModuleLoadData(Module** module, const char* image) {
             static_cast<Index*>(dlsym(library, "threadIdx")),
             static_cast<Index*>(dlsym(library, "blockIdx")),
             *static_cast<bool*>(dlsym(library, "simulated_has_barriers")),
+            *static_cast<size_t*>(dlsym(library, "simulated_parameter_bytes")),
         };
         return SUCCESS;
     });
@@ -278,21 +367,72 @@ Result cuLaunchKernel(Module* function, unsigned blocks, unsigned grid_y, unsign
     return in_context([&] {
         const bool is_plain = grid_y * grid_z * block_y * block_z == 1 && !shared_bytes && !stream && !extra;
         if (!is_plain || blocks == 0 || blocks > INT32_MAX || threads == 0 || threads > fibers::MOST) return INVALID_VALUE;
-        if (current->healthy_launches-- == 0) current->fault = LAUNCH_FAILED;
-        fibers::module = function;
-        fibers::parameters = parameters;
-        static unsigned blocks_run = 0;
-        for (unsigned block = 0; block < blocks && current->fault == SUCCESS; block++) {
-            *function->block = {block, 0, 0};
-            if (function->has_barriers) {
-                fibers::run_block(threads, blocks_run++ % 2);
-                continue;
-            }
-            for (unsigned thread = 0; thread < threads; thread++) {
-                *function->thread = {thread, 0, 0};
-                function->entry(parameters);
-            }
-        }
+        const char* first = static_cast<char*>(parameters[0]);
+        std::vector<char> parameter(first, first + function->parameter_bytes);
+        current->default_stream.queue.push_back([=]() mutable { run_kernel(function, blocks, threads, parameter.data()); });
+        return SUCCESS;
+    });
+}
+
+Result cuMemHostAlloc(char** pointer, size_t bytes, unsigned) {
+    return in_context([&] {
+        current->pinned[*pointer = new char[bytes]] = bytes;
+        return SUCCESS;
+    });
+}
+
+Result cuMemFreeHost(char* pointer) {
+    return in_context([&] {
+        finish_all();
+        delete[] pointer;
+        return current->pinned.erase(pointer) ? SUCCESS : INVALID_VALUE;
+    });
+}
+
+Result cuMemcpyHtoDAsync_v2(void* to, const void* from, size_t bytes, Stream* stream) {
+    return copy_async(to, from, bytes, from, to, stream);
+}
+
+Result cuMemcpyDtoHAsync_v2(void* to, const void* from, size_t bytes, Stream* stream) {
+    return copy_async(to, from, bytes, to, from, stream);
+}
+
+// Only streams that ignore the default one are simulated.
+Result cuStreamCreate(Stream** stream, unsigned flags) {
+    constexpr unsigned NON_BLOCKING = 1;
+    return in_context([&] {
+        current->copy_streams.push_back(*stream = new Stream);
+        return flags == NON_BLOCKING ? SUCCESS : INVALID_VALUE;
+    });
+}
+
+Result cuStreamDestroy_v2(Stream* stream) {
+    return in_context([&] { return finish(*stream); });
+}
+
+Result cuEventCreate(Event** event, unsigned) {
+    *event = new Event;
+    return SUCCESS;
+}
+
+Result cuEventDestroy_v2(Event* event) {
+    delete event;
+    return SUCCESS;
+}
+
+Result cuEventRecord(Event* event, Stream* stream) {
+    return in_context([&] {
+        *event = {&stream_or_default(stream), stream_or_default(stream).end()};
+        return SUCCESS;
+    });
+}
+
+Result cuStreamWaitEvent(Stream* stream, Event* event, unsigned) {
+    return in_context([&] {
+        if (current->ignored_waits & (stream ? 2 : 1)) return SUCCESS;
+        stream_or_default(stream).queue.push_back([awaited = *event] {
+            if (awaited.stream) awaited.stream->run_until(awaited.position);
+        });
         return SUCCESS;
     });
 }

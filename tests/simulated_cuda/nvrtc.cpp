@@ -62,9 +62,16 @@ bool compiles_for_host(Program& program) {
     std::ofstream(stem + ".cpp")
         << "#include \"device.h\"\n" << program.source
         << "\nextern \"C\" void simulated_entry(void** parameters) { simulated_call(run, parameters); }"
-        << "\nextern \"C\" { bool simulated_has_barriers = " << has_barriers << "; }\n";
+        << "\nextern \"C\" { bool simulated_has_barriers = " << has_barriers << "; }"
+        << "\nextern \"C\" { unsigned long simulated_parameter_bytes = simulated_size(run); }\n";
+    // Like NVRTC, the host compiler may fuse a product into a sum.
+#ifdef __x86_64__
+    const std::string fusing = __builtin_cpu_supports("fma") ? " -mfma" : "";
+#else
+    const std::string fusing;
+#endif
     const std::string command =
-        "g++ -std=c++17 -O1 -pipe -shared -fPIC -nostdlib -Wl,-Bsymbolic -fsanitize=kernel-address "
+        "g++" + fusing + " -ffp-contract=fast -fexpensive-optimizations -std=c++17 -O1 -pipe -shared -fPIC -nostdlib -Wl,-Bsymbolic -fsanitize=kernel-address "
         "--param asan-instrumentation-with-call-threshold=0 --param asan-stack=0 --param asan-globals=0 " +
         quoted(stem + ".cpp") + " " + quoted(directory + "/libcuda.so") + " -lm -o " + quoted(stem) +
         " 2> " + quoted(stem + ".log");

@@ -7,7 +7,7 @@ pub mod simulated_cuda;
 use std::io::Write;
 use std::sync::OnceLock;
 
-use tightrope::{Bytes, Device, DeviceBuilder, DeviceKind, Limits, Tensor};
+use tightrope::{Bytes, Device, DeviceBuilder, DeviceKind, Limits, Offload, Tensor};
 
 /// Says that something is absent, past the test runner's capture. Under CI that is a failure.
 pub fn skip(name: &str, why: impl std::fmt::Display) {
@@ -37,8 +37,9 @@ pub fn kinds() -> &'static [DeviceKind] {
     })
 }
 
+/// A device without an offload tier, so that a tight budget tests the other means.
 pub fn on(kind: DeviceKind) -> DeviceBuilder {
-    Device::builder().kind(kind)
+    Device::builder().kind(kind).offload(Offload::None)
 }
 
 /// A device on which tiny tensors meet every limit, and dead memory is NaN.
@@ -48,6 +49,17 @@ pub fn shrunken(kind: DeviceKind) -> DeviceBuilder {
 
 pub fn with_budget(kind: DeviceKind, bytes: u64) -> Device {
     on(kind).budget(Bytes::new(bytes)).open().unwrap()
+}
+
+/// A device with `room` bytes beside its staging buffers.
+pub fn offloading(kind: DeviceKind, tier: Offload, room: u64) -> Device {
+    let staging = on(kind).open().unwrap().plan([]).unwrap().peak_bytes();
+    on(kind)
+        .offload(tier)
+        .budget(Bytes::new(staging + room))
+        .scrub_freed_memory(true)
+        .open()
+        .unwrap()
 }
 
 /// Each kind of device, as it is and shrunken.

@@ -8,7 +8,7 @@ use crate::{Bytes, Error, ErrorKind, Result};
 
 const CACHE_LINE: usize = 64;
 
-pub(super) struct Allocation {
+pub(in crate::device) struct Allocation {
     start: NonNull<u32>,
     layout: Layout,
 }
@@ -32,9 +32,17 @@ impl Allocation {
         Ok(Self { start: start.cast(), layout })
     }
 
-    pub fn words(&self) -> Words<'_> {
+    pub(super) fn words(&self) -> Words<'_> {
         let len = self.layout.size() / size_of::<u32>();
         Words { start: self.start.as_ptr(), len, owner: PhantomData }
+    }
+}
+
+impl AsMut<[u32]> for Allocation {
+    fn as_mut(&mut self) -> &mut [u32] {
+        let words = self.words();
+        // SAFETY: `&mut self` rules out every other use.
+        unsafe { words.slice_mut(0, words.len) }
     }
 }
 

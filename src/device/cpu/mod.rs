@@ -6,18 +6,24 @@ mod loops;
 mod math;
 mod matmul;
 mod memory;
+mod mover;
 
 use std::sync::Arc;
 
-use memory::{Allocation, Words};
+pub(super) use memory::Allocation;
+use memory::Words;
+use mover::Mover;
 
-use super::{Backend, Batch, Buffer, Compiled, Description, DeviceKind, Ledger, Pending, ready};
+use super::{
+    Backend, Batch, Buffer, Compiled, Description, DeviceKind, Ledger, Pending, Transfer, ready,
+};
 use crate::graph::kernel::{Kernel, KernelKind};
 use crate::graph::{Costs, Limits, WORD};
 
 pub(super) struct Cpu {
     description: Description,
     ledger: Arc<Ledger>,
+    mover: Mover,
 }
 
 impl Cpu {
@@ -27,12 +33,13 @@ impl Cpu {
             kind: DeviceKind::Cpu,
             name: format!("{} with {threads} threads", std::env::consts::ARCH),
             is_software: false,
+            has_own_memory: false,
             limits: Limits::default().min(cap),
             costs: Costs::CPU,
             free_bytes: free_host_bytes(),
             staging_bytes: 0,
         };
-        Self { description, ledger }
+        Self { description, ledger, mover: Mover::default() }
     }
 }
 
@@ -59,7 +66,8 @@ impl Backend for Cpu {
 
     fn write<'a>(&'a mut self, to: &'a Buffer, start: usize, words: &'a [u32]) -> Pending<'a, ()> {
         let memory = to.memory::<Allocation>().words();
-        // SAFETY: `&mut self` means that no kernel or other transfer is running.
+        // SAFETY: `&mut self` means that no kernel is running, and only the arena has transfers
+        // in flight meanwhile.
         unsafe { memory.slice_mut(start, words.len()) }.copy_from_slice(words);
         ready(Ok(()))
     }
@@ -71,7 +79,8 @@ impl Backend for Cpu {
         words: &'a mut [u32],
     ) -> Pending<'a, ()> {
         let memory = from.memory::<Allocation>().words();
-        // SAFETY: `&mut self` means that no kernel or other transfer is running.
+        // SAFETY: `&mut self` means that no kernel is running, and only the arena has transfers
+        // in flight meanwhile.
         words.copy_from_slice(unsafe { memory.slice(start, words.len()) });
         ready(Ok(()))
     }
@@ -91,8 +100,8 @@ impl Backend for Cpu {
                     })
                     .collect();
                 // SAFETY: the verifier has shown that accesses stay inside their bindings, and that
-                // an input shares the result's memory only point for point. `&mut self` keeps all
-                // other work off these buffers.
+                // an input shares the result's memory only point for point. It has also shown that
+                // no transfer in flight conflicts, and `&mut self` keeps other kernels away.
                 unsafe {
                     match kernel.kind {
                         KernelKind::Matmul => matmul::run(kernel, launch, &bindings),
@@ -111,7 +120,15 @@ impl Backend for Cpu {
         ready(Ok(()))
     }
 
+    fn start_transfer(&mut self, ticket: usize, transfer: Transfer) -> Pending<'_, ()> {
+        ready(self.mover.start(ticket, transfer))
+    }
+
+    fn finish_transfer(&mut self, ticket: usize) -> Pending<'_, ()> {
+        ready(self.mover.finish(ticket))
+    }
+
     fn wait(&mut self) -> Pending<'_, ()> {
-        ready(Ok(()))
+        ready(self.mover.finish_all())
     }
 }

@@ -61,7 +61,16 @@ impl Compiler {
 
     /// An image that the driver can load.
     pub fn compile(&self, kernel: &Kernel) -> Result<Vec<u8>> {
-        let source = CString::new(source(kernel, &CUDA_C)).expect("kernel files hold no zero byte");
+        self.build(source(kernel, &CUDA_C))
+    }
+
+    /// The image of a kernel that does nothing.
+    pub fn probe(&self) -> Result<Vec<u8>> {
+        self.build("extern \"C\" __global__ void run(int) {}".into())
+    }
+
+    fn build(&self, source: String) -> Result<Vec<u8>> {
+        let source = CString::new(source).expect("kernel files hold no zero byte");
         let program =
             Program(result::create_program(&source, Some(c"kernel.cu")).map_err(failure)?);
         let target = if self.makes_machine_code { "sm" } else { "compute" };

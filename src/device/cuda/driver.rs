@@ -1,6 +1,6 @@
 //! Safe owners for the driver's objects.
 //!
-//! All work goes to the default stream, so it runs in order. The calls used here are in every
+//! Kernels go to the default stream, so they run in order. The calls used here are in every
 //! driver since CUDA 11, which matters because cudarc panics on a missing symbol.
 
 use std::ffi::c_void;
@@ -44,7 +44,7 @@ impl Context {
     }
 
     /// Makes a driver call on this context, from whichever thread this is.
-    fn call<T>(
+    pub fn call<T>(
         &self,
         action: &'static str,
         call: impl FnOnce() -> Result<T, DriverError>,

@@ -2,18 +2,24 @@
 //! `kernels/`.
 
 mod compiler;
+mod copies;
 mod driver;
 
 use std::sync::Arc;
 
 use compiler::Compiler;
+use copies::{Copies, Pinned};
 use driver::{Context, Function, Memory};
+use futures::FutureExt;
 
 use super::gpu::dispatches;
-use super::{Backend, Batch, Buffer, Compiled, Description, DeviceKind, Ledger, Pending, ready};
-use crate::Result;
+use super::{
+    Backend, Batch, Buffer, Compiled, Description, DeviceKind, HostMemory, Ledger, Pending,
+    Transfer, ready,
+};
 use crate::graph::kernel::Kernel;
 use crate::graph::{Costs, Limits, WORD};
+use crate::{Error, ErrorKind, Result};
 
 /// Left free by the default budget, for the driver's own needs: code, stacks and page rounding.
 const DRIVER_RESERVE_BYTES: u64 = 256 << 20;
@@ -22,6 +28,7 @@ pub(super) struct Cuda {
     description: Description,
     context: Arc<Context>,
     compiler: Compiler,
+    copies: Copies,
     ledger: Arc<Ledger>,
 }
 
@@ -34,18 +41,24 @@ impl Cuda {
     pub fn open(cap: Limits, ledger: Arc<Ledger>) -> Result<Self> {
         let context = Context::open()?;
         let compiler = Compiler::new(context.architecture()?)?;
+        // Found out now, a mismatch lets the default choice move on to another device.
+        compiler.probe().and_then(|image| context.load(&image)).map_err(|error| {
+            let message = format!("the driver cannot run what this NVRTC makes; install an NVRTC that is no newer than the driver ({error})");
+            Error::new(ErrorKind::Unavailable, message)
+        })?;
         // A card that drives a display has a watchdog, so no kernel may run for seconds.
         let limits = Limits { work: 1 << 38, iterations: 1 << 20, ..Limits::default() };
         let description = Description {
             kind: DeviceKind::Cuda,
             name: context.name()?,
             is_software: false,
+            has_own_memory: true,
             limits: limits.min(cap),
             costs: Costs::GPU,
             free_bytes: context.free_bytes()?.saturating_sub(DRIVER_RESERVE_BYTES),
             staging_bytes: 0,
         };
-        Ok(Self { description, context, compiler, ledger })
+        Ok(Self { description, copies: Copies::new(&context), context, compiler, ledger })
     }
 
     fn launch_all(&self, batch: Batch) -> Result<()> {
@@ -100,7 +113,22 @@ impl Backend for Cuda {
         ready(self.launch_all(batch))
     }
 
+    fn allocate_host(&self, bytes: u64) -> Result<HostMemory> {
+        Ok(Box::new(Pinned::new(&self.context, bytes)?))
+    }
+
+    fn start_transfer(&mut self, ticket: usize, transfer: Transfer) -> Pending<'_, ()> {
+        match transfer.extent.host_memory() {
+            Some(pinned) => ready(self.copies.start(ticket, &transfer, pinned)),
+            None => transfer.through_host(self).boxed(),
+        }
+    }
+
+    fn finish_transfer(&mut self, ticket: usize) -> Pending<'_, ()> {
+        ready(self.copies.finish(ticket))
+    }
+
     fn wait(&mut self) -> Pending<'_, ()> {
-        ready(self.context.synchronize())
+        ready(self.copies.synchronize())
     }
 }

@@ -6,7 +6,8 @@ use crate::graph::kernel::{Kernel, KernelKind, Launch, WORKGROUP};
 /// The side of the square of results that one workgroup of `matmul` computes.
 const MATMUL_TILE: usize = 64;
 
-/// The arguments that the kernel files name themselves, in `common.wgsl` and `common.cu`.
+/// The arguments that the kernel files name themselves, in `common.wgsl` and `common.cu`. The last
+/// is always zero.
 const HEADER: usize = 12;
 const FIRST_GROUP: usize = 0;
 

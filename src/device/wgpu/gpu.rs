@@ -2,20 +2,24 @@
 //!
 //! Left alone, wgpu panics on an invalid call, and a lost device leaves zeros behind.
 
+use std::collections::VecDeque;
 use std::fmt::Display;
-use std::sync::{Arc, Mutex, OnceLock, PoisonError};
+use std::sync::{Arc, Mutex, OnceLock};
 
 use futures::channel::oneshot;
 use wgpu::{ErrorFilter, MapMode, PollType, SubmissionIndex};
 
-use crate::{Error, ErrorKind, Result};
+use crate::{Error, ErrorKind, Result, lock};
+
+/// Bounds the memory that wgpu holds for submissions.
+const MAX_IN_FLIGHT: usize = 8;
 
 pub(super) struct Gpu {
     pub device: wgpu::Device,
     pub queue: wgpu::Queue,
     /// Why the device was lost, once it has been.
     lost: Arc<OnceLock<String>>,
-    in_flight: Mutex<Option<SubmissionIndex>>,
+    in_flight: Mutex<VecDeque<SubmissionIndex>>,
 }
 
 /// A buffer that gives its memory back when dropped, even where a garbage collector would not.
@@ -62,7 +66,7 @@ impl Gpu {
         device.on_uncaptured_error(Arc::new(move |error| {
             on_error.get_or_init(|| error.to_string());
         }));
-        Ok(Self { device, queue, lost, in_flight: Mutex::new(None) })
+        Ok(Self { device, queue, lost, in_flight: Mutex::default() })
     }
 
     fn is_alive(&self) -> Result<()> {
@@ -97,20 +101,23 @@ impl Gpu {
         self.checked(|| Storage(self.device.create_buffer(&descriptor))).await
     }
 
-    /// Submits what `record` encodes. At most two submissions are ever in flight, which bounds the
-    /// memory that wgpu holds for them.
-    pub async fn submit(&self, record: impl FnOnce(&mut wgpu::CommandEncoder)) -> Result<()> {
+    /// Submits what `record` encodes. Browsers give no index.
+    pub async fn submit(
+        &self,
+        record: impl FnOnce(&mut wgpu::CommandEncoder),
+    ) -> Result<Option<SubmissionIndex>> {
         let submitted = self.checked(|| {
             let mut encoder = self.device.create_command_encoder(&Default::default());
             record(&mut encoder);
             self.queue.submit([encoder.finish()])
         });
         let index = submitted.await?;
-        let previous = std::mem::replace(
-            &mut *self.in_flight.lock().unwrap_or_else(PoisonError::into_inner),
-            index,
-        );
-        previous.map_or(Ok(()), |previous| self.poll(Some(previous)))
+        let mut in_flight = lock(&self.in_flight);
+        in_flight.extend(index.clone());
+        if in_flight.len() > MAX_IN_FLIGHT {
+            self.poll(in_flight.pop_front())?;
+        }
+        Ok(index)
     }
 
     pub async fn copy(
@@ -120,7 +127,7 @@ impl Gpu {
         to: &wgpu::Buffer,
         to_offset: u64,
         len: u64,
-    ) -> Result<()> {
+    ) -> Result<Option<SubmissionIndex>> {
         self.submit(|encoder| encoder.copy_buffer_to_buffer(from, from_offset, to, to_offset, len))
             .await
     }
@@ -139,18 +146,20 @@ impl Gpu {
         self.is_alive()
     }
 
+    /// Maps a buffer, and waits no longer than for `last_use`, if that is known.
     pub async fn map<'a>(
         &self,
         buffer: &'a wgpu::Buffer,
         mode: MapMode,
         len: u64,
+        last_use: Option<SubmissionIndex>,
     ) -> Result<Mapped<'a>> {
         let (sender, done) = oneshot::channel();
         // Made first, so that a cancelled transfer leaves the buffer unmapped.
         let mapped = Mapped { buffer, len };
         self.checked(|| buffer.map_async(mode, ..len, move |result| _ = sender.send(result)))
             .await?;
-        self.poll(None)?;
+        self.poll(last_use)?;
         done.await.map_err(failure)?.map_err(failure)?;
         self.is_alive().map(|()| mapped)
     }

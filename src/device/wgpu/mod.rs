@@ -2,6 +2,7 @@
 
 mod gpu;
 mod pipeline;
+mod ring;
 #[cfg(test)]
 mod tests;
 
@@ -10,7 +11,8 @@ use std::sync::Arc;
 use futures::FutureExt;
 use gpu::{Gpu, Storage};
 use pipeline::{ARGUMENTS_BINDING, Pipeline};
-use wgpu::{BufferUsages, DeviceType, MapMode};
+use ring::Ring;
+use wgpu::{BufferUsages, DeviceType};
 
 use super::cpu::free_host_bytes;
 use super::gpu::dispatches;
@@ -19,8 +21,7 @@ use crate::Result;
 use crate::graph::kernel::Kernel;
 use crate::graph::{Costs, Limits, WORD};
 
-/// The size of the upload buffer, and of the download buffer.
-const TRANSFER_BYTES: u64 = 512 << 10;
+const STARTED: &str = "the runtime starts a backend before it uses it";
 
 /// The size of the buffer that holds the arguments of one submission.
 const ARGUMENT_BYTES: u64 = 64 << 10;
@@ -35,10 +36,8 @@ pub(super) struct Wgpu {
     staging: Option<Staging>,
 }
 
-/// Transfers go through buffers of our own, because `write_buffer` allocates outside the budget.
 struct Staging {
-    upload: Buffer,
-    download: Buffer,
+    ring: Ring,
     arguments: Buffer,
 }
 
@@ -64,6 +63,10 @@ impl Wgpu {
             kind: DeviceKind::Wgpu,
             name: format!("{} through {}", info.name, info.backend),
             is_software: info.device_type == DeviceType::Cpu,
+            has_own_memory: !matches!(
+                info.device_type,
+                DeviceType::Cpu | DeviceType::IntegratedGpu
+            ),
             limits: limits.min(Limits::default()).min(cap),
             costs: Costs::GPU,
             free_bytes: match info.device_type {
@@ -71,7 +74,7 @@ impl Wgpu {
                 DeviceType::IntegratedGpu => free_host_bytes() / 2,
                 _ => ASSUMED_DISCRETE_BYTES,
             },
-            staging_bytes: 2 * TRANSFER_BYTES + ARGUMENT_BYTES,
+            staging_bytes: ring::BYTES + ARGUMENT_BYTES,
         };
         Ok(Self { description, gpu, ledger, staging: None })
     }
@@ -79,10 +82,6 @@ impl Wgpu {
     async fn buffer(&self, bytes: u64, usage: BufferUsages) -> Result<Buffer> {
         let charge = self.ledger.charge(bytes)?;
         Ok(Buffer::new(self.gpu.allocate(bytes, usage).await?, charge))
-    }
-
-    fn staging(&self) -> &Staging {
-        self.staging.as_ref().expect("the runtime starts a backend before it uses it")
     }
 }
 
@@ -95,8 +94,7 @@ impl Backend for Wgpu {
         use BufferUsages as Usage;
         async move {
             self.staging = Some(Staging {
-                upload: self.buffer(TRANSFER_BYTES, Usage::MAP_WRITE | Usage::COPY_SRC).await?,
-                download: self.buffer(TRANSFER_BYTES, Usage::MAP_READ | Usage::COPY_DST).await?,
+                ring: Ring::new(self).await?,
                 arguments: self.buffer(ARGUMENT_BYTES, Usage::UNIFORM | Usage::COPY_DST).await?,
             });
             Ok(())
@@ -110,19 +108,8 @@ impl Backend for Wgpu {
     }
 
     fn write<'a>(&'a mut self, to: &'a Buffer, start: usize, words: &'a [u32]) -> Pending<'a, ()> {
-        async move {
-            let upload = raw(&self.staging().upload);
-            let mut offset = start as u64 * WORD;
-            for bytes in bytemuck::cast_slice::<u32, u8>(words).chunks(TRANSFER_BYTES as usize) {
-                let len = bytes.len() as u64;
-                // Mapping waits until the previous upload has been copied out.
-                self.gpu.map(upload, MapMode::Write, len).await?.write(bytes)?;
-                self.gpu.copy(upload, 0, raw(to), offset, len).await?;
-                offset += len;
-            }
-            Ok(())
-        }
-        .boxed()
+        let ring = &mut self.staging.as_mut().expect(STARTED).ring;
+        ring.upload(&self.gpu, raw(to), start as u64 * WORD, bytemuck::cast_slice(words)).boxed()
     }
 
     fn read<'a>(
@@ -131,20 +118,9 @@ impl Backend for Wgpu {
         start: usize,
         words: &'a mut [u32],
     ) -> Pending<'a, ()> {
-        async move {
-            let download = raw(&self.staging().download);
-            let mut offset = start as u64 * WORD;
-            for bytes in
-                bytemuck::cast_slice_mut::<u32, u8>(words).chunks_mut(TRANSFER_BYTES as usize)
-            {
-                let len = bytes.len() as u64;
-                self.gpu.copy(raw(from), offset, download, 0, len).await?;
-                self.gpu.map(download, MapMode::Read, len).await?.read(bytes)?;
-                offset += len;
-            }
-            Ok(())
-        }
-        .boxed()
+        let ring = &mut self.staging.as_mut().expect(STARTED).ring;
+        ring.download(&self.gpu, raw(from), start as u64 * WORD, bytemuck::cast_slice_mut(words))
+            .boxed()
     }
 
     fn compile<'a>(&'a mut self, kernel: &'a Kernel) -> Pending<'a, Compiled> {
@@ -154,7 +130,8 @@ impl Backend for Wgpu {
     fn submit<'a>(&'a mut self, batch: Batch<'a>) -> Pending<'a, ()> {
         async move {
             let limits = &self.description.limits;
-            let mut submission = Submission::new(&self.gpu, raw(&self.staging().arguments));
+            let mut submission =
+                Submission::new(&self.gpu, raw(&self.staging.as_ref().expect(STARTED).arguments));
             for launch in batch.launches {
                 let pipeline: &Pipeline = batch.kernels[launch.kernel].code();
                 for dispatch in dispatches(&pipeline.kernel, launch, batch.arguments, limits) {
@@ -235,6 +212,6 @@ impl<'a> Submission<'a> {
                 pass.dispatch_workgroups(groups, 1, 1);
             }
         });
-        sent.await
+        sent.await.map(drop)
     }
 }

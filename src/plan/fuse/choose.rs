@@ -1,7 +1,9 @@
 //! Which nodes are stored in memory. Every other node is computed inside each kernel that uses it.
 
+use rustc_hash::FxHashMap;
+
 use super::index::{Blocked, Domain, through_view};
-use crate::graph::{Graph, Limits, NodeId, Op};
+use crate::graph::{Graph, Hint, Limits, NodeId, Op};
 use crate::plan::simplify::Simplified;
 
 /// The most nodes in one fused expression.
@@ -26,15 +28,17 @@ pub(super) fn stored_nodes(
         .collect();
     // A view of what is in memory already has fixed bits, and needs no copy.
     let is_computed = |id: NodeId| {
-        let beneath = std::iter::successors(Some(id), |&id| {
-            graph.nodes[id].op.is_view().then(|| graph.nodes[id].inputs[0])
-        });
-        beneath.last().is_some_and(|base| !stored[base] && !graph.nodes[base].op.is_fill())
+        through_views(graph, id)
+            .last()
+            .is_some_and(|base| !stored[base] && !graph.nodes[base].op.is_fill())
     };
     let transient = simplified.transient.iter().copied();
     let computed: Vec<NodeId> =
         transient.filter(|&id| graph.nodes[id].op != Op::Reshape && is_computed(id)).collect();
     for id in computed {
+        stored[id] = true;
+    }
+    for &id in &simplified.forced {
         stored[id] = true;
     }
     for &root in roots {
@@ -53,8 +57,22 @@ pub(super) fn stored_nodes(
         }
     }
     let shared = shared_nodes(graph, &stored, &users);
-    Chooser { graph, stored, cones: vec![Vec::new(); users.len()], max_loads: limits.bindings - 1 }
-        .choose(&shared, users)
+    let hints = &simplified.hints;
+    Chooser {
+        graph,
+        hints,
+        stored,
+        cones: vec![Vec::new(); users.len()],
+        max_loads: limits.bindings - 1,
+    }
+    .choose(&shared, users)
+}
+
+/// A node, and what lies beneath it for as long as that is a view.
+pub(super) fn through_views(graph: &Graph, id: NodeId) -> impl Iterator<Item = NodeId> {
+    std::iter::successors(Some(id), |&id| {
+        graph.nodes[id].op.is_view().then(|| graph.nodes[id].inputs[0])
+    })
 }
 
 /// The node to store so that a product can read `operand` through strides alone.
@@ -109,6 +127,7 @@ struct Term {
 
 struct Chooser<'a> {
     graph: &'a Graph,
+    hints: &'a FxHashMap<NodeId, Hint>,
     stored: Vec<bool>,
     /// For each unstored node that still has users, all that its expression holds.
     cones: Vec<Vec<Term>>,
@@ -127,7 +146,9 @@ impl Chooser<'_> {
             let mut cone = self.cone(id);
             while cone.len() > MAX_FUSED_NODES || self.loads(id, &cone).count() > self.max_loads {
                 let unstored = node.inputs.iter().filter(|&&input| !self.stored[input]);
-                let Some(&largest) = unstored.max_by_key(|&&input| self.cones[input].len()) else {
+                let Some(&largest) =
+                    unstored.max_by_key(|&&input| (self.may_store(input), self.cones[input].len()))
+                else {
                     break;
                 };
                 self.store_below_broadcast(largest);
@@ -139,7 +160,8 @@ impl Chooser<'_> {
                 .filter(|load| !matches!(load.op, Op::Source(_)))
                 .map(|load| load.len().min(node.len()))
                 .sum();
-            self.stored[id] |= shared[id] && !node.op.is_view() && 2 * kept > 3 * node.len();
+            self.stored[id] |=
+                shared[id] && self.may_store(id) && !node.op.is_view() && 2 * kept > 3 * node.len();
             if !self.stored[id] {
                 self.cones[id] = cone;
             }
@@ -151,6 +173,10 @@ impl Chooser<'_> {
             }
         }
         self.stored
+    }
+
+    fn may_store(&self, id: NodeId) -> bool {
+        self.hints.get(&id) != Some(&Hint::NeverStore)
     }
 
     fn cone(&self, id: NodeId) -> Vec<Term> {
@@ -183,6 +209,7 @@ impl Chooser<'_> {
             .iter()
             .any(|term| !self.stored[term.node] && self.graph.nodes[term.node].op.is_pointwise());
         if computes
+            && self.may_store(id)
             && self.loads(id, cone).next().is_some()
             && len <= MAX_REPEATED_LEN
             && len * MIN_REPEATS <= expanded_len

@@ -5,13 +5,14 @@ mod choose;
 mod index;
 mod nest;
 
+use super::Failure;
 use super::program::{Home, Operation, Program, Value, ValueId};
 use super::simplify::Simplified;
 use crate::graph::kernel::KernelKind;
-use crate::graph::{Graph, Limits, NodeId, Op};
+use crate::graph::{Graph, Hint, Limits, NodeId, Op};
 use crate::{Error, ErrorKind, Result};
 
-pub(super) fn fuse(simplified: &Simplified, limits: &Limits) -> Result<Program> {
+pub(super) fn fuse(simplified: &Simplified, limits: &Limits) -> Result<Program, Failure> {
     let graph = &simplified.graph;
     let roots = roots(graph);
     let root_nodes: Vec<NodeId> = roots.iter().map(|root| root.node).collect();
@@ -26,10 +27,14 @@ pub(super) fn fuse(simplified: &Simplified, limits: &Limits) -> Result<Program> 
     for id in (0..graph.nodes.len()).rev() {
         let node = &graph.nodes[id];
         if needed[id] && node.len() > 0 && !matches!(node.op, Op::Source(_)) {
+            if simplified.hints.get(&id) == Some(&Hint::NeverStore) {
+                let reason = why_stored(graph, id, &root_nodes);
+                return Err(Failure::Stored { origin: simplified.origins[id], reason });
+            }
             let nest = nest::build(graph, id, &mut stored, limits);
             if nest.accesses.iter().any(|a| a.reach[1] - a.reach[0] > i64::from(i32::MAX)) {
                 let message = "a gather or scatter may span at most 2,147,483,647 elements";
-                return Err(Error::new(ErrorKind::TooLarge, message));
+                return Err(Error::new(ErrorKind::TooLarge, message).into());
             }
             for input in nest.inputs() {
                 needed[input] = true;
@@ -38,7 +43,8 @@ pub(super) fn fuse(simplified: &Simplified, limits: &Limits) -> Result<Program> 
         }
     }
 
-    let mut program = Program::default();
+    let (check_reasons, first_backward) = (simplified.checks.clone(), graph.first_backward);
+    let mut program = Program { check_reasons, first_backward, ..Program::default() };
     let mut value_of: Vec<ValueId> = vec![ValueId::MAX; graph.nodes.len()];
     for (id, node) in graph.nodes.iter().enumerate() {
         let home = match node.op {
@@ -51,6 +57,8 @@ pub(super) fn fuse(simplified: &Simplified, limits: &Limits) -> Result<Program> 
             dtype: node.dtype,
             home,
             transient: simplified.transient.contains(&id),
+            hint: simplified.hints.get(&id).copied().filter(|_| home == Home::Arena),
+            streamed: false,
             origin: simplified.origins[id],
         });
     }
@@ -72,6 +80,26 @@ pub(super) fn fuse(simplified: &Simplified, limits: &Limits) -> Result<Program> 
         }
     }
     Ok(program)
+}
+
+fn why_stored(graph: &Graph, id: NodeId, roots: &[NodeId]) -> &'static str {
+    let shows_it = |&input: &NodeId| choose::through_views(graph, input).any(|node| node == id);
+    match graph.nodes[id].op {
+        _ if roots.contains(&id) => "the step returns it, or gives it to a parameter",
+        Op::Reduce(_) | Op::Scatter { .. } | Op::Matmul => {
+            "it is the result of a reduction, a scatter or a product"
+        }
+        _ if graph
+            .nodes
+            .iter()
+            .any(|node| node.op == Op::Matmul && node.inputs.iter().any(shows_it)) =>
+        {
+            "a product reads it, and products read only memory"
+        }
+        _ => {
+            "an extreme is sought in it, a reshape regroups it, or its expression is too large for one kernel"
+        }
+    }
 }
 
 /// Whether a nest combines a broadcast into a result far larger than all that it reads, as for a
@@ -108,7 +136,13 @@ fn roots(graph: &Graph) -> Vec<Root<'_>> {
 
 /// Moves a temporary into `home`, or copies a value that lives elsewhere already.
 fn give_home(program: &mut Program, id: ValueId, home: Home, shape: &[usize]) -> ValueId {
-    let housed = Value { home, shape: shape.to_vec(), ..program.values[id].clone() };
+    let housed = Value {
+        home,
+        hint: None,
+        transient: false,
+        shape: shape.to_vec(),
+        ..program.values[id].clone()
+    };
     if program.is_temporary(id) {
         program.values[id] = housed;
         return id;

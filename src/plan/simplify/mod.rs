@@ -5,12 +5,14 @@
 //! later, because a later merge would undo a recompute.
 
 mod broadcast;
+mod rotate;
 mod sum;
 
+pub(super) use rotate::wide_products;
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::graph::shape::{self, with_axis};
-use crate::graph::{BinaryOp, DType, Graph, Node, NodeId, Op, ReduceOp, Update};
+use crate::graph::{BinaryOp, DType, Derivative, Graph, Hint, Node, NodeId, Op, ReduceOp, Update};
 
 /// How deep one rewrite may follow its inputs. It keeps the recursion bounded on any graph.
 const MAX_DEPTH: usize = 24;
@@ -19,15 +21,16 @@ const MAX_DEPTH: usize = 24;
 /// multiplications on.
 const MIN_SUMMED_PRODUCT: usize = 1 << 18;
 
-/// The word that an index check gives when every index is in range. Any other is an offender.
-pub(crate) const INDICES_IN_RANGE: u32 = i32::MIN.cast_unsigned();
+/// The word that a check gives when all is well. For indices, any other is an offender.
+pub(crate) const CHECK_PASSED: u32 = i32::MIN.cast_unsigned();
 
-/// An index that is tested before any update.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct IndexCheck {
-    /// The node of the original graph that uses the index.
-    pub origin: NodeId,
-    pub axis_length: usize,
+/// Something about the data that is tested before any update.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) enum Check {
+    /// The indices of this node of the original graph are below a length.
+    Index { origin: NodeId, axis_length: usize },
+    /// The condition of this [`Op::Ensure`] holds.
+    Condition { origin: NodeId, message: String },
 }
 
 #[derive(Default)]
@@ -36,12 +39,16 @@ pub(super) struct Simplified {
     pub graph: Graph,
     /// For each node, the original node that it came from.
     pub origins: Vec<NodeId>,
-    pub checks: Vec<IndexCheck>,
+    pub checks: Vec<Check>,
     /// The nodes that an [`Op::Transient`] marked.
     pub transient: FxHashSet<NodeId>,
+    pub hints: FxHashMap<NodeId, Hint>,
+    /// The nodes that must not be fused into their users.
+    pub forced: FxHashSet<NodeId>,
 }
 
-pub(super) fn simplify(original: &Graph) -> Simplified {
+/// `rotated` lists the products to store by columns.
+pub(super) fn simplify(original: &Graph, rotated: &[NodeId]) -> Simplified {
     let mut users = vec![0; original.nodes.len()];
     let roots = original.outputs.iter().chain(original.updates.iter().map(|update| &update.value));
     for &id in original.nodes.iter().flat_map(|node| &node.inputs).chain(roots) {
@@ -54,30 +61,35 @@ pub(super) fn simplify(original: &Graph) -> Simplified {
     for (id, node) in original.nodes.iter().enumerate() {
         rewriter.origin = id;
         let inputs: Vec<NodeId> = node.inputs.iter().map(|&input| renamed[input]).collect();
-        let indexing = match node.op {
-            Op::Gather { axis, checked: true } => {
-                Some((inputs[1], original.nodes[node.inputs[0]].shape[axis]))
-            }
-            Op::Scatter { axis, checked: true } => Some((inputs[0], node.shape[axis])),
-            _ => None,
-        };
-        if let Some((index, axis_length)) = indexing {
-            let verdict = rewriter.worst_index(index, axis_length);
-            if !verdicts.contains(&verdict) {
-                verdicts.push(verdict);
-                rewriter.out.checks.push(IndexCheck { origin: id, axis_length });
-            }
+        if let Some((verdict, check)) = rewriter.check_of(original, id, &inputs)
+            && !verdicts.contains(&verdict)
+        {
+            verdicts.push(verdict);
+            rewriter.out.checks.push(check);
         }
         let is_only_user = matches!(node.inputs[..], [input] if users[input] == 1);
         let absorbed = is_only_user.then(|| rewriter.absorb_into_product(node, inputs[0]));
-        renamed.push(
-            absorbed
-                .flatten()
-                .unwrap_or_else(|| rewriter.add(node.op.clone(), &inputs, &node.shape, node.dtype)),
-        );
+        let first_new = rewriter.out.origins.len();
+        renamed.push(match absorbed.flatten() {
+            Some(product) => product,
+            None if rotated.contains(&id) => rewriter.rotated_product(node, &inputs),
+            None => rewriter.add(node.op.clone(), &inputs, &node.shape, node.dtype),
+        });
+        if let Ok(at) = original.hints.binary_search_by_key(&id, |&(node, _)| node) {
+            let hint = original.hints[at].1;
+            if node.op == Op::Alias(Derivative::Identity) {
+                rewriter.hint_tensor(renamed[id], hint);
+            } else {
+                rewriter
+                    .out
+                    .hints
+                    .extend((first_new..rewriter.out.origins.len()).map(|new| (new, hint)));
+            }
+        }
     }
 
     let mut simplified = rewriter.out;
+    simplified.graph.first_backward = original.first_backward;
     simplified.graph.outputs =
         original.outputs.iter().map(|&id| renamed[id]).chain(verdicts).collect();
     simplified.graph.updates = (original.updates.iter())
@@ -92,6 +104,8 @@ struct Rewriter {
     known: FxHashMap<Node, NodeId>,
     /// The scatters that became comparisons. A sum of one is still best seen as a sum of a scatter.
     former_scatters: FxHashMap<NodeId, Node>,
+    /// See [`rotate`].
+    rotated: FxHashSet<NodeId>,
     origin: NodeId,
     depth: usize,
 }
@@ -110,7 +124,9 @@ impl Rewriter {
         self.depth += 1;
         let mut simpler = self.remove_trivial(&node);
         if simpler.is_none() && self.depth < MAX_DEPTH {
-            simpler = self.move_broadcast_out(&node).or_else(|| self.move_sum_in(&node));
+            simpler = (self.move_broadcast_out(&node))
+                .or_else(|| self.move_sum_in(&node))
+                .or_else(|| self.move_rotation_out(&node));
         }
         self.depth -= 1;
         let id = simpler.unwrap_or_else(|| {
@@ -154,15 +170,44 @@ impl Rewriter {
         Some(self.add(Op::Matmul, &factors, &user.shape, dtype))
     }
 
-    /// A scalar that is [`INDICES_IN_RANGE`], or else the largest index that is not.
+    /// The verdict that a node of the original graph asks for, if any.
+    fn check_of(
+        &mut self,
+        original: &Graph,
+        origin: NodeId,
+        inputs: &[NodeId],
+    ) -> Option<(NodeId, Check)> {
+        let node = &original.nodes[origin];
+        let (index, axis_length) = match &node.op {
+            Op::Gather { axis, checked: true } => {
+                (inputs[1], original.nodes[node.inputs[0]].shape[*axis])
+            }
+            Op::Scatter { axis, checked: true } => (inputs[0], node.shape[*axis]),
+            Op::Ensure(message) => {
+                // A boolean is a valid index into an axis of length one just when it is false.
+                let shape = self.node(inputs[1]).shape.clone();
+                let no = self.add(Op::Literal(0), &[], &shape, DType::Bool);
+                let fails =
+                    self.add(Op::Binary(BinaryOp::Eq), &[inputs[1], no], &shape, DType::I32);
+                return Some((
+                    self.worst_index(fails, 1),
+                    Check::Condition { origin, message: message.clone() },
+                ));
+            }
+            _ => return None,
+        };
+        Some((self.worst_index(index, axis_length), Check::Index { origin, axis_length }))
+    }
+
+    /// A scalar that is [`CHECK_PASSED`], or else the largest index that is not.
     fn worst_index(&mut self, index: NodeId, axis_length: usize) -> NodeId {
         let index = self.unexpanded(index);
         let shape = self.node(index).shape.clone();
         let mut add = |op: Op, inputs: &[NodeId]| self.add(op, inputs, &shape, DType::I32);
         let zero = add(Op::Literal(0), &[]);
         let length = add(Op::Size(axis_length), &[]);
-        let fine = add(Op::Literal(INDICES_IN_RANGE), &[]);
-        let lowest_offender = add(Op::Literal(INDICES_IN_RANGE + 1), &[]);
+        let fine = add(Op::Literal(CHECK_PASSED), &[]);
+        let lowest_offender = add(Op::Literal(CHECK_PASSED + 1), &[]);
         let below = add(Op::Binary(BinaryOp::Lt), &[index, zero]);
         let above = add(Op::Binary(BinaryOp::Le), &[length, index]);
         let outside = add(Op::Binary(BinaryOp::Max), &[below, above]);
@@ -176,9 +221,10 @@ impl Rewriter {
         let Node { op, inputs, shape, dtype } = node;
         let &first = inputs.first()?;
         if *op == Op::Transient {
-            self.mark_transient(first);
+            let nodes = self.with_same_bytes(first);
+            self.out.transient.extend(nodes);
         }
-        if matches!(op, Op::Alias(_) | Op::Transient) {
+        if matches!(op, Op::Alias(_) | Op::Transient | Op::Ensure(_)) {
             return Some(first);
         }
         if node.len() == 0 || inputs.iter().any(|&input| self.node(input).len() == 0) {
@@ -221,9 +267,17 @@ impl Rewriter {
     }
 
     /// A reshape and its input have the same bytes, and fusion may store either.
-    fn mark_transient(&mut self, id: NodeId) {
+    fn with_same_bytes(&self, id: NodeId) -> Vec<NodeId> {
         let id = self.unexpanded(id);
         let reshaped = (self.node(id).op == Op::Reshape).then(|| self.node(id).inputs[0]);
-        self.out.transient.extend([id].into_iter().chain(reshaped));
+        [id].into_iter().chain(reshaped).collect()
+    }
+
+    fn hint_tensor(&mut self, id: NodeId, hint: Hint) {
+        let nodes = self.with_same_bytes(id);
+        if matches!(hint, Hint::Store | Hint::Keep | Hint::Offload) {
+            self.out.forced.extend(nodes.last());
+        }
+        self.out.hints.extend(nodes.into_iter().map(|node| (node, hint)));
     }
 }

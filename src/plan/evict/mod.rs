@@ -1,60 +1,46 @@
-//! Evict: walk the schedule, and under pressure drop pieces to compute them again later.
+//! Evict: walk the schedule, and under pressure drop pieces or move them to the offload tier.
 //!
-//! The victim is the piece that costs least time for each byte and each second that it stays away.
 //! Dropping a piece books a use of its inputs for the moment when it is needed again, so they stay
-//! or are booked in their turn, and later choices see the true cost.
+//! or are booked in their turn, and later choices see the true cost. [`victim`] makes the choices.
+
+mod victim;
 
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 
+use victim::Way;
+
 use super::lineage::Lineage;
 use super::program::Program;
 use super::split::{PieceId, TileId};
+use super::timeline::{Move, Run, Slot, SlotId, Timeline};
+use crate::graph::{Hint, TierCosts};
 
-/// A plan may take this many times as long as the same tiles would without recomputation.
+/// Under pressure, a step may take this many times as long as it would with the same pieces and
+/// room to spare...
 const MAX_SLOWDOWN: f64 = 4.0;
-
-/// How many missing ancestors are priced before a piece is taken to be as dear as the whole step.
-const MAX_PRICED_ANCESTORS: usize = 256;
-
-pub(super) type SlotId = usize;
-
-/// A stretch of the arena for a stretch of time. A piece made in place takes over its input's.
-#[derive(Clone, Copy, Debug)]
-pub(super) struct Slot {
-    pub bytes: u64,
-    /// The first and the last run that use it.
-    pub first: usize,
-    pub last: usize,
-}
-
-#[derive(Clone, Debug)]
-pub(super) struct Run {
-    pub tile: TileId,
-    /// For each access that goes to the arena, its slot.
-    pub slots: Vec<Option<SlotId>>,
-    pub recomputed: bool,
-}
-
-#[derive(Default)]
-pub(super) struct Timeline {
-    pub runs: Vec<Run>,
-    pub slots: Vec<Slot>,
-    /// The most bytes that are live at once.
-    pub peak: u64,
-    pub seconds: f64,
-    /// Whether the limit made any piece go.
-    pub constrained: bool,
-}
+/// ...or this many, counting transfers.
+const MAX_SLOWDOWN_WITH_TRANSFERS: f64 = 16.0;
 
 /// Runs the schedule with at most `limit` bytes live in the arena, if that can be done.
-pub(super) fn evict(program: &Program, lineage: &Lineage, limit: u64) -> Option<Timeline> {
+pub(super) fn evict(
+    program: &Program,
+    lineage: &Lineage,
+    tier: Option<TierCosts>,
+    limit: u64,
+) -> Option<Timeline> {
     let pieces = (lineage.recipes.iter())
-        .map(|recipe| PieceState { uses: recipe.uses.clone(), ..PieceState::default() })
+        .map(|recipe| PieceState {
+            uses: recipe.uses.clone(),
+            // Nothing makes a source, and one in the arena comes from the tier.
+            in_tier: recipe.tiles.is_empty(),
+            ..PieceState::default()
+        })
         .collect();
     let mut walk = Walk {
         program,
         lineage,
+        tier,
         limit,
         now: 0,
         live: 0,
@@ -62,24 +48,30 @@ pub(super) fn evict(program: &Program, lineage: &Lineage, limit: u64) -> Option<
         booked: vec![Vec::new(); lineage.schedule.tiles.len()],
         candidates: BinaryHeap::new(),
         pricings: 0,
-        timeline: Timeline { seconds: lineage.seconds(), ..Timeline::default() },
+        computing_seconds: lineage.seconds(),
+        timeline: Timeline::default(),
     };
     for (position, &tile) in lineage.schedule.tiles.iter().enumerate() {
         walk.now = position;
         walk.advance(tile)?;
     }
+    walk.timeline.seconds += walk.computing_seconds;
     Some(walk.timeline)
 }
 
 #[derive(Default)]
 struct PieceState {
     slot: Option<SlotId>,
-    /// How many of its tiles have yet to run since it got its slot.
+    /// Whether the tier has its current contents.
+    in_tier: bool,
+    /// How many of its tiles have yet to run, once the first has.
     unwritten: usize,
     /// The positions at which it is read or booked, last first.
     uses: Vec<usize>,
     /// How many runs at the current position have yet to read it.
     pins: usize,
+    /// Whether the run that is being prepared uses it.
+    busy: bool,
     /// Whether it is about to be recomputed at the current position.
     returning: bool,
     /// Tells its latest entry among the candidates from older ones.
@@ -89,7 +81,7 @@ struct PieceState {
 
 impl PieceState {
     fn is_available(&self) -> bool {
-        self.slot.is_some() || self.returning
+        self.slot.is_some() || self.in_tier || self.returning
     }
 
     fn next_use(&self) -> Option<usize> {
@@ -100,6 +92,7 @@ impl PieceState {
 struct Walk<'a> {
     program: &'a Program,
     lineage: &'a Lineage,
+    tier: Option<TierCosts>,
     limit: u64,
     now: usize,
     live: u64,
@@ -109,6 +102,8 @@ struct Walk<'a> {
     /// `(score, piece, offer)`. A score is a lower bound, and is brought up to date at the top.
     candidates: BinaryHeap<Reverse<(u64, PieceId, usize)>>,
     pricings: usize,
+    computing_seconds: f64,
+    /// Until the walk ends, its seconds are those of transfers alone.
     timeline: Timeline,
 }
 
@@ -116,6 +111,10 @@ impl<'a> Walk<'a> {
     fn arena_reads(&self, tile: TileId) -> impl Iterator<Item = PieceId> + use<'a> {
         let lineage = self.lineage;
         lineage.tiling.tiles[tile].reads().filter(|&piece| lineage.in_arena[piece])
+    }
+
+    fn bytes(&self, piece: PieceId) -> u64 {
+        self.lineage.tiling.pieces[piece].bytes()
     }
 
     /// Runs one scheduled tile, after whatever has to be recomputed for it.
@@ -137,9 +136,7 @@ impl<'a> Walk<'a> {
                 None => {}
             }
         }
-        if self.timeline.seconds > MAX_SLOWDOWN * self.lineage.seconds()
-            && self.timeline.constrained
-        {
+        if self.timeline.constrained && self.is_too_slow() {
             return None;
         }
 
@@ -157,6 +154,12 @@ impl<'a> Walk<'a> {
         self.run(tile, false)
     }
 
+    fn is_too_slow(&self) -> bool {
+        let with_transfers = self.computing_seconds + self.timeline.seconds;
+        self.computing_seconds > MAX_SLOWDOWN * self.lineage.seconds()
+            || with_transfers > MAX_SLOWDOWN_WITH_TRANSFERS * self.lineage.least_seconds()
+    }
+
     /// Lists the tiles that make a missing piece, each after those that make its missing inputs.
     fn bring_back(&mut self, piece: PieceId, tiles: &mut Vec<TileId>) {
         enum Task {
@@ -171,7 +174,7 @@ impl<'a> Walk<'a> {
                 Task::Make(piece) => {
                     let recipe = &self.lineage.recipes[piece];
                     self.pieces[piece].returning = true;
-                    self.timeline.seconds += recipe.seconds;
+                    self.computing_seconds += recipe.seconds;
                     for &tile in recipe.tiles.iter().rev() {
                         tasks.push(Task::Run(tile));
                         tasks.extend(self.arena_reads(tile).map(Task::Make));
@@ -183,9 +186,20 @@ impl<'a> Walk<'a> {
 
     fn run(&mut self, id: TileId, recomputed: bool) -> Option<()> {
         let tile = &self.lineage.tiling.tiles[id];
-        let written = tile.written();
+        let written = Some(tile.written()).filter(|&piece| self.lineage.in_arena[piece]);
+        for piece in self.arena_reads(id).chain(written) {
+            self.pieces[piece].busy = true;
+        }
+        for piece in
+            self.arena_reads(id).chain(written.filter(|&piece| self.pieces[piece].unwritten > 0))
+        {
+            if self.pieces[piece].slot.is_none() {
+                self.pieces[piece].slot = Some(self.new_slot(piece)?);
+                self.transfer(piece, true);
+            }
+        }
         let mut donor = None;
-        if self.lineage.in_arena[written] && self.pieces[written].slot.is_none() {
+        if let Some(written) = written.filter(|&piece| self.pieces[piece].unwritten == 0) {
             donor = self.dying_input(id);
             let slot = match donor {
                 Some(input) => self.pieces[input].slot,
@@ -206,12 +220,19 @@ impl<'a> Walk<'a> {
         if let Some(input) = donor {
             self.pieces[input].slot = None;
         }
-        if self.lineage.in_arena[written] {
-            self.pieces[written].unwritten -= 1;
-            self.settle(written);
+        if let Some(written) = written {
+            let state = &mut self.pieces[written];
+            (state.unwritten, state.in_tier) = (state.unwritten - 1, false);
+            let value = self.lineage.tiling.pieces[written].value;
+            if state.unwritten == 0 && self.program.values[value].streamed {
+                self.transfer(written, false);
+            }
         }
         for piece in self.arena_reads(id) {
             self.pieces[piece].pins -= 1;
+        }
+        for piece in written.into_iter().chain(self.arena_reads(id)) {
+            self.pieces[piece].busy = false;
             self.settle(piece);
         }
         Some(())
@@ -226,20 +247,23 @@ impl<'a> Walk<'a> {
         }
         self.arena_reads(id).find(|&input| {
             let (state, piece) = (&self.pieces[input], &tiling.pieces[input]);
+            // A result that has just begun its way to the tier is left to finish it.
+            let is_leaving = self.program.values[piece.value].streamed
+                && !self.lineage.recipes[input].tiles.is_empty();
             state.pins == 1
                 && state.uses.is_empty()
+                && !is_leaving
                 && piece.elements == tiling.pieces[tile.written()].elements
                 && self.program.operations[tile.operation].can_overwrite(piece.value)
         })
     }
 
     fn new_slot(&mut self, piece: PieceId) -> Option<SlotId> {
-        let bytes = self.lineage.tiling.pieces[piece].bytes();
+        let bytes = self.bytes(piece);
         while self.live + bytes > self.limit {
-            let (victim, next) = self.cheapest_victim()?;
+            let (victim, way) = self.cheapest_victim()?;
             self.timeline.constrained = true;
-            self.free(victim);
-            self.book(victim, next);
+            self.send_away(victim, way);
         }
         self.live += bytes;
         self.timeline.peak = self.timeline.peak.max(self.live);
@@ -248,87 +272,74 @@ impl<'a> Walk<'a> {
         Some(self.timeline.slots.len() - 1)
     }
 
+    fn transfer(&mut self, piece: PieceId, is_fetch: bool) {
+        let (Some(tier), Some(slot)) = (self.tier, self.pieces[piece].slot) else {
+            unreachable!("only a piece with a slot moves, and only if there is a tier");
+        };
+        // A store starts right after the run that used the slot last, so the slot need not last longer.
+        let at =
+            if is_fetch { self.timeline.runs.len() } else { self.timeline.slots[slot].last + 1 };
+        self.timeline.moves.push(Move { piece, slot, is_fetch, starts: at, ends: at });
+        self.timeline.seconds += tier.seconds(self.bytes(piece), is_fetch);
+        self.pieces[piece].in_tier = true;
+    }
+
+    fn send_away(&mut self, piece: PieceId, way: Way) {
+        match way {
+            _ if self.pieces[piece].in_tier => {}
+            Way::Offload => self.transfer(piece, false),
+            Way::Recompute(position) => self.book(piece, position),
+        }
+        self.free(piece);
+    }
+
     fn free(&mut self, piece: PieceId) {
         self.pieces[piece].slot = None;
-        self.live -= self.lineage.tiling.pieces[piece].bytes();
+        self.live -= self.bytes(piece);
     }
 
-    fn is_idle(&self, piece: PieceId) -> bool {
-        let state = &self.pieces[piece];
-        state.slot.is_some() && state.unwritten == 0 && state.pins == 0
-    }
-
-    /// Frees a piece that is dead or transient, and offers any other for eviction.
+    /// Frees a piece that is dead, sends one away that is not meant to stay, and offers any other
+    /// for eviction.
     fn settle(&mut self, piece: PieceId) {
-        if !self.is_idle(piece) {
+        if self.pieces[piece].slot.is_none() {
             return;
         }
-        let recipe = &self.lineage.recipes[piece];
-        let value = self.lineage.tiling.pieces[piece].value;
-        let transient = self.program.values[value].transient && self.lineage.tiling.is_cut(value);
-        match self.pieces[piece].next_use() {
-            None => self.free(piece),
-            Some(next) if next > recipe.expires => {}
-            Some(next) if transient && next >= self.lineage.schedule.loop_end[self.now] => {
-                self.free(piece);
-                self.book(piece, next);
+        let Some(next) = self.next_need(piece) else { return self.free(piece) };
+        let id = self.lineage.tiling.pieces[piece].value;
+        let value = &self.program.values[id];
+        let awaits_backward = !self.lineage.is_backward[self.now] && self.lineage.is_backward[next];
+        let awaits_later_loop =
+            self.lineage.tiling.is_cut(id) && next >= self.lineage.schedule.loop_end[self.now];
+        let unwanted = match value.hint {
+            Some(Hint::Keep) => return,
+            Some(Hint::Offload) if awaits_backward && self.tier.is_some() => {
+                return self.send_away(piece, Way::Offload);
             }
-            Some(next) => self.offer(piece, self.score(piece, recipe.seconds, next)),
+            Some(Hint::Recompute) if awaits_backward => true,
+            _ => value.transient && awaits_later_loop,
+        };
+        if unwanted && self.can_recompute(piece, next) {
+            self.send_away(piece, Way::Recompute(next));
+        } else {
+            self.offer(piece, next);
         }
     }
 
-    fn offer(&mut self, piece: PieceId, score: u64) {
-        self.pieces[piece].offers += 1;
-        self.candidates.push(Reverse((score, piece, self.pieces[piece].offers)));
-    }
-
-    /// Positive floats sort as their bits do.
-    fn score(&self, piece: PieceId, seconds: f64, next: usize) -> u64 {
-        let absence = self.lineage.clock[next] - self.lineage.clock[self.now];
-        (seconds / (self.lineage.tiling.pieces[piece].bytes() as f64 * absence)).to_bits()
-    }
-
-    /// The piece to drop, and the position that needs it next.
-    fn cheapest_victim(&mut self) -> Option<(PieceId, usize)> {
-        loop {
-            let Reverse((offered, piece, offer)) = self.candidates.pop()?;
-            let state = &self.pieces[piece];
-            let Some(next) = state.next_use() else { continue };
-            if offer != state.offers
-                || !self.is_idle(piece)
-                || next > self.lineage.recipes[piece].expires
-            {
-                continue;
-            }
-            let seconds = self.price(piece, next);
-            let score = self.score(piece, seconds, next);
-            if score <= offered {
-                return Some((piece, next));
-            }
-            self.offer(piece, score);
-        }
-    }
-
-    /// The time to make a piece at `position`, with the ancestors that will be missing then.
-    fn price(&mut self, piece: PieceId, position: usize) -> f64 {
-        self.pricings += 1;
-        let mut seconds = 0.0;
-        let mut missing = vec![piece];
-        for _ in 0..MAX_PRICED_ANCESTORS {
-            let Some(piece) = missing.pop() else { return seconds };
-            let recipe = &self.lineage.recipes[piece];
-            seconds += recipe.seconds;
-            for &input in &recipe.inputs {
-                let state = &mut self.pieces[input];
-                let present =
-                    state.is_available() || state.next_use().is_some_and(|at| at <= position);
-                if !present && state.last_priced != self.pricings {
-                    state.last_priced = self.pricings;
-                    missing.push(input);
-                }
+    /// The position that next reads or writes the piece.
+    fn next_need(&self, piece: PieceId) -> Option<usize> {
+        let (state, tiles) = (&self.pieces[piece], &self.lineage.recipes[piece].tiles);
+        match (state.unwritten, state.pins) {
+            (0, 0) => state.next_use(),
+            (0, _) => Some(self.now),
+            (unwritten, _) => {
+                Some(self.lineage.position_of[tiles[tiles.len() - unwritten]].max(self.now))
             }
         }
-        self.lineage.seconds()
+    }
+
+    fn can_recompute(&self, piece: PieceId, position: usize) -> bool {
+        let state = &self.pieces[piece];
+        state.unwritten == 0 && state.pins == 0 && position <= self.lineage.recipes[piece].expires
     }
 
     /// Books what a missing piece needs to be made at `position`.

@@ -1,0 +1,71 @@
+//! Background threads that copy to and from the offload tier while kernels run.
+
+use std::sync::mpsc::{Receiver, Sender, channel};
+
+use rustc_hash::FxHashMap;
+
+use super::memory::Allocation;
+use crate::device::Transfer;
+use crate::{Error, ErrorKind, Result};
+
+type Job = (Transfer, Sender<Result<()>>);
+
+#[derive(Default)]
+pub(super) struct Mover {
+    /// A thread for stores and one for fetches, each started at its first use.
+    queues: [Option<Sender<Job>>; 2],
+    in_flight: FxHashMap<usize, Receiver<Result<()>>>,
+}
+
+fn failure(cause: impl std::fmt::Display) -> Error {
+    Error::new(ErrorKind::Device, format!("the offload thread failed: {cause}"))
+}
+
+impl Mover {
+    pub fn start(&mut self, ticket: usize, transfer: Transfer) -> Result<()> {
+        let queue = match &mut self.queues[usize::from(transfer.is_fetch)] {
+            Some(queue) => queue,
+            absent => {
+                let (queue, jobs) = channel::<Job>();
+                let work = move || {
+                    jobs.into_iter().for_each(|(transfer, done)| _ = done.send(copy(transfer)))
+                };
+                std::thread::Builder::new()
+                    .name("tightrope-offload".into())
+                    .spawn(work)
+                    .map_err(failure)?;
+                absent.insert(queue)
+            }
+        };
+        let (done, outcome) = channel();
+        queue.send((transfer, done)).map_err(failure)?;
+        self.in_flight.insert(ticket, outcome);
+        Ok(())
+    }
+
+    pub fn finish(&mut self, ticket: usize) -> Result<()> {
+        self.in_flight.remove(&ticket).map_or(Ok(()), |outcome| outcome.recv().map_err(failure)?)
+    }
+
+    /// Waits for every transfer, even after one has failed.
+    pub fn finish_all(&mut self) -> Result<()> {
+        let tickets: Vec<usize> = self.in_flight.keys().copied().collect();
+        let outcomes: Vec<Result<()>> =
+            tickets.into_iter().map(|ticket| self.finish(ticket)).collect();
+        outcomes.into_iter().collect()
+    }
+}
+
+/// Takes the transfer, so that its buffer is released before anyone hears that it is done.
+fn copy(transfer: Transfer) -> Result<()> {
+    let Transfer { buffer_start, extent_start, len, .. } = transfer;
+    let memory = transfer.buffer.memory::<Allocation>().words();
+    // SAFETY: until a transfer has been waited for, nothing else writes its range, or reads the
+    // range that it writes. The verifier shows that for plans.
+    unsafe {
+        match transfer.is_fetch {
+            true => transfer.extent.read(extent_start, memory.slice_mut(buffer_start, len)),
+            false => transfer.extent.write(extent_start, memory.slice(buffer_start, len)),
+        }
+    }
+}

@@ -1,0 +1,152 @@
+//! Transfers between the GPU and pinned host memory, on a stream for each direction.
+
+use std::sync::Arc;
+
+use cudarc::driver::{result, sys};
+use rustc_hash::FxHashMap;
+
+use super::driver::{Context, Memory};
+use crate::device::{HostMemory, Transfer};
+use crate::graph::WORD;
+use crate::{Result, lock};
+
+/// Page-locked memory of exactly the size asked for, which the GPU can copy on its own.
+pub(super) struct Pinned {
+    context: Arc<Context>,
+    start: *mut u32,
+    len: usize,
+}
+
+// SAFETY: it owns plain words, and the driver API is thread-safe.
+unsafe impl Send for Pinned {}
+
+impl Pinned {
+    pub fn new(context: &Arc<Context>, bytes: u64) -> Result<Self> {
+        let len = bytes.div_ceil(WORD).max(1) as usize;
+        // SAFETY: the allocation has `len` words, and they are initialised before anything reads them.
+        let start = context.call("pin host memory", || unsafe {
+            let start = result::malloc_host(len * WORD as usize, 0)?.cast::<u32>();
+            start.write_bytes(0, len);
+            Ok(start)
+        })?;
+        Ok(Self { context: context.clone(), start, len })
+    }
+}
+
+impl AsMut<[u32]> for Pinned {
+    fn as_mut(&mut self) -> &mut [u32] {
+        // SAFETY: `new` allocated and initialised these words.
+        unsafe { std::slice::from_raw_parts_mut(self.start, self.len) }
+    }
+}
+
+impl Drop for Pinned {
+    fn drop(&mut self) {
+        // SAFETY: it is freed once, and a transfer keeps it alive until the device is idle.
+        _ = self
+            .context
+            .call("unpin host memory", || unsafe { result::free_host(self.start.cast()) });
+    }
+}
+
+pub(super) struct Copies {
+    context: Arc<Context>,
+    /// For stores and for fetches. They do not wait for the default stream unless told to.
+    streams: Vec<sys::CUstream>,
+    /// Made on demand, and reused after each wait for the device.
+    events: Vec<sys::CUevent>,
+    used_events: usize,
+    finished: FxHashMap<usize, sys::CUevent>,
+    /// Kept alive until the device is idle.
+    started: Vec<Transfer>,
+}
+
+// SAFETY: the driver API is thread-safe, and each call first makes the context current.
+unsafe impl Send for Copies {}
+
+impl Copies {
+    pub fn new(context: &Arc<Context>) -> Self {
+        let (streams, events, finished, started) = Default::default();
+        Self { context: context.clone(), streams, events, used_events: 0, finished, started }
+    }
+
+    /// An event that fires when all that is now in `stream` is done.
+    fn mark(&mut self, stream: sys::CUstream) -> Result<sys::CUevent> {
+        if self.used_events == self.events.len() {
+            let create = || result::event::create(sys::CUevent_flags::CU_EVENT_DISABLE_TIMING);
+            self.events.push(self.context.call("create an event", create)?);
+        }
+        let event = self.events[self.used_events];
+        self.used_events += 1;
+        // SAFETY: both handles live as long as `self`.
+        self.context.call("record an event", || unsafe { result::event::record(event, stream) })?;
+        Ok(event)
+    }
+
+    fn wait_for(&self, event: sys::CUevent, stream: sys::CUstream) -> Result<()> {
+        let flags = sys::CUevent_wait_flags::CU_EVENT_WAIT_DEFAULT;
+        // SAFETY: both handles live as long as `self`.
+        self.context.call("wait for an event", || unsafe {
+            result::stream::wait_event(stream, event, flags)
+        })
+    }
+
+    /// `host` is the transfer's own extent.
+    pub fn start(
+        &mut self,
+        ticket: usize,
+        transfer: &Transfer,
+        host: &std::sync::Mutex<HostMemory>,
+    ) -> Result<()> {
+        while self.streams.len() < 2 {
+            let create = || result::stream::create(result::stream::StreamKind::NonBlocking);
+            self.streams.push(self.context.call("create a stream", create)?);
+        }
+        let stream = self.streams[usize::from(transfer.is_fetch)];
+        let kernels_done = self.mark(result::stream::null())?;
+        self.wait_for(kernels_done, stream)?;
+
+        self.started.push(transfer.clone());
+        let device = transfer.buffer.memory::<Memory>().at(transfer.buffer_start as u64 * WORD);
+        let mut host = lock(host);
+        let words = &mut (**host).as_mut()[transfer.extent_start..][..transfer.len];
+        // SAFETY: `started` keeps both ends alive until the device is idle, and the host touches
+        // neither before then.
+        self.context.call("copy", || unsafe {
+            match transfer.is_fetch {
+                true => result::memcpy_htod_async(device, words, stream),
+                false => result::memcpy_dtoh_async(words, device, stream),
+            }
+        })?;
+        let finished = self.mark(stream)?;
+        self.finished.insert(ticket, finished);
+        Ok(())
+    }
+
+    /// Later transfers wait for the default stream, and so for this one too.
+    pub fn finish(&mut self, ticket: usize) -> Result<()> {
+        self.finished
+            .remove(&ticket)
+            .map_or(Ok(()), |event| self.wait_for(event, result::stream::null()))
+    }
+
+    /// Waits until the whole device is idle.
+    pub fn synchronize(&mut self) -> Result<()> {
+        let outcome = self.context.synchronize();
+        self.used_events = 0;
+        self.finished.clear();
+        self.started.clear();
+        outcome
+    }
+}
+
+impl Drop for Copies {
+    fn drop(&mut self) {
+        _ = self.synchronize();
+        // SAFETY: each handle is destroyed once, and the device is idle.
+        _ = self.context.call("destroy its streams", || unsafe {
+            self.events.iter().try_for_each(|&event| result::event::destroy(event))?;
+            self.streams.iter().try_for_each(|&stream| result::stream::destroy(stream))
+        });
+    }
+}

@@ -1,0 +1,99 @@
+//! Batch normalisation, with running statistics.
+
+use crate::{Device, Param, Tensor, module};
+
+/// Normalises each channel of `[N, C, ..]`, then scales and shifts it.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct BatchNorm {
+    /// `[C]`.
+    pub weight: Param,
+    /// `[C]`.
+    pub bias: Param,
+    /// `[C]`. It is frozen: steps move it, and gradients do not.
+    pub running_mean: Param,
+    /// `[C]`, unbiased. It is frozen too.
+    pub running_var: Param,
+    /// Added to the variance.
+    pub eps: f64,
+    /// How far each step moves the running statistics toward the batch's.
+    pub momentum: f64,
+    /// Whether to normalise by the batch's own statistics, rather than by the running ones.
+    pub training: bool,
+}
+
+module!(BatchNorm { weight, bias, running_mean, running_var });
+
+impl BatchNorm {
+    /// A layer in training mode, with an `eps` of 1e-5 and a momentum of 0.1.
+    #[track_caller]
+    pub fn new(device: &Device, channels: usize) -> Self {
+        let (zeros, ones) = (Tensor::zeros(device, [channels]), Tensor::ones(device, [channels]));
+        let (running_mean, running_var) = (Param::new(zeros.clone()), Param::new(ones.clone()));
+        running_mean.set_trainable(false);
+        running_var.set_trainable(false);
+        let (weight, bias) = (Param::new(ones), Param::new(zeros));
+        Self { weight, bias, running_mean, running_var, eps: 1e-5, momentum: 0.1, training: true }
+    }
+
+    /// Maps `[N, C, ..]` to the same shape. In training, an optimizer's step that uses the result
+    /// moves the running statistics once.
+    ///
+    /// # Panics
+    /// In training, if a channel has only one value, and so no variance.
+    #[track_caller]
+    pub fn forward(&self, x: &Tensor) -> Tensor {
+        let [mean, variance] = self.statistics(x);
+        self.normalise(x, [&mean, &variance])
+    }
+
+    /// The mean and the variance, each `[C]`, that [`forward`](Self::forward) normalises `x` by.
+    #[track_caller]
+    pub fn statistics(&self, x: &Tensor) -> [Tensor; 2] {
+        if !self.training {
+            return [self.running_mean.tensor(), self.running_var.tensor()];
+        }
+        let count = x.numel() / x.size(1).max(1);
+        assert!(
+            count > 1,
+            "BatchNorm: training needs several values for each channel of {:?}",
+            x.shape()
+        );
+        let others: Vec<usize> = (0..x.rank()).filter(|&axis| axis != 1).collect();
+        let (mean, variance) = (x.mean(&others), x.var(&others, 0.0));
+        let unbiased = &variance * (count as f64 / (count - 1) as f64);
+        [
+            mean.with_running_mean(&self.running_mean, &mean, self.momentum),
+            variance.with_running_mean(&self.running_var, &unbiased, self.momentum),
+        ]
+    }
+
+    /// Normalises by the given [`statistics`](Self::statistics), then scales and shifts.
+    #[track_caller]
+    pub fn normalise(&self, x: &Tensor, [mean, variance]: [&Tensor; 2]) -> Tensor {
+        let scale = (variance + self.eps).rsqrt() * &self.weight;
+        (x - along_channels(mean, x)) * along_channels(&scale, x)
+            + along_channels(&self.bias.tensor(), x)
+    }
+
+    /// Undoes [`normalise`](Self::normalise), for use with [`invertible`](crate::invertible).
+    ///
+    /// That divides by the weight. A step in which one is below 0.01 in size fails before any update,
+    /// because its gradient would be wrong.
+    #[track_caller]
+    pub fn invert(&self, y: &Tensor, [mean, variance]: [&Tensor; 2]) -> Tensor {
+        let weight = self.weight.tensor();
+        let weight = weight.ensure(
+            &weight.abs().ge(0.01),
+            "BatchNorm cannot be inverted: a weight is nearly zero",
+        );
+        let scale = (variance + self.eps).sqrt() / weight;
+        (y - along_channels(&self.bias.tensor(), y)) * along_channels(&scale, y)
+            + along_channels(mean, y)
+    }
+}
+
+#[track_caller]
+fn along_channels(vector: &Tensor, of: &Tensor) -> Tensor {
+    vector.reshape([vec![of.size(1)], vec![1; of.rank() - 2]].concat())
+}

@@ -1,0 +1,75 @@
+//! Convolution layers.
+
+use super::layers::uniform;
+use super::{Module, Visitor};
+use crate::{Conv, Device, Param, Tensor};
+
+/// A convolution over `AXES` spatial axes.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Convolution<const AXES: usize> {
+    /// `[outputs, inputs / groups, *size]`.
+    pub weight: Param,
+    /// `[outputs]`.
+    pub bias: Option<Param>,
+    options: Conv,
+}
+
+/// A convolution of `[N, C, L]`.
+pub type Conv1d = Convolution<1>;
+/// A convolution of `[N, C, H, W]`.
+pub type Conv2d = Convolution<2>;
+/// A convolution of `[N, C, D, H, W]`.
+pub type Conv3d = Convolution<3>;
+
+impl<const AXES: usize> Module for Convolution<AXES> {
+    fn visit(&self, visitor: &mut Visitor) {
+        visitor.child("weight", &self.weight);
+        visitor.child("bias", &self.bias);
+    }
+}
+
+impl<const AXES: usize> Convolution<AXES> {
+    /// A layer whose parameters are uniform within `±1 / sqrt(fan_in)`, as in PyTorch.
+    ///
+    /// # Panics
+    /// If the groups do not divide both counts of channels.
+    #[track_caller]
+    pub fn new(
+        device: &Device,
+        inputs: usize,
+        outputs: usize,
+        size: [usize; AXES],
+        options: Conv,
+    ) -> Self {
+        let groups = options.groups;
+        let divides = groups > 0 && inputs.is_multiple_of(groups) && outputs.is_multiple_of(groups);
+        assert!(
+            divides,
+            "conv: {groups} groups do not divide {inputs} inputs and {outputs} outputs"
+        );
+        let shape = [&[outputs, inputs / groups], &size[..]].concat();
+        let fan_in = shape[1..].iter().product();
+        Self {
+            weight: uniform(device, &shape, fan_in),
+            bias: Some(uniform(device, &[outputs], fan_in)),
+            options,
+        }
+    }
+
+    /// The layer without its bias.
+    #[must_use]
+    pub fn without_bias(self) -> Self {
+        Self { bias: None, ..self }
+    }
+
+    /// Maps `[N, inputs, ..]` to `[N, outputs, ..]`.
+    #[track_caller]
+    pub fn forward(&self, x: &Tensor) -> Tensor {
+        let options = self
+            .bias
+            .iter()
+            .fold(self.options.clone(), |options, bias| options.bias(&bias.tensor()));
+        x.convolve("conv", AXES, &self.weight.tensor(), &options)
+    }
+}

@@ -1,0 +1,323 @@
+//! What all optimizers share: steps, accumulation and clipping.
+
+use crate::nn::Module;
+use crate::runtime::Origin;
+use crate::tensor::{gradients, running_updates};
+use crate::{Error, ErrorKind, Hint, Offload, Outputs, Param, Plan, Result, Role, Step, Tensor};
+
+/// How a gradient changes a parameter. For a rule of your own, build a [`Step`].
+pub trait Rule: sealed::Rule {}
+
+pub(super) mod sealed {
+    use super::{Step, Tensor, Tracked};
+
+    pub trait Rule: Send + Sync {
+        /// The names of the tensors that it keeps for each parameter. They start as zeros.
+        const STATE: &[&str];
+
+        fn has_state(&self) -> bool {
+            true
+        }
+
+        /// `rates` are the learning rate and the weight decay.
+        fn update(&self, step: Step, tracked: &Tracked, gradient: &Tensor, rates: [f64; 2])
+        -> Step;
+    }
+}
+
+/// A parameter and what is kept for it. None of that takes memory until a step uses it.
+#[derive(Debug)]
+pub struct Tracked {
+    pub(super) param: Param,
+    pub(super) state: Vec<Param>,
+    pub(super) steps: u64,
+    accumulated: Param,
+    is_accumulating: bool,
+}
+
+/// Trains a module's parameters by a [`Rule`].
+#[derive(Debug)]
+#[must_use]
+pub struct Optimizer<R> {
+    pub(super) rule: R,
+    lr: f64,
+    weight_decay: f64,
+    max_norm: Option<f64>,
+    tracked: Vec<Tracked>,
+}
+
+/// A step, and the positions of the parameters that it concerns.
+struct Work {
+    step: Step,
+    concerned: Vec<usize>,
+    /// Whether it updates them, rather than adding to their gradients.
+    applies: bool,
+}
+
+impl<R: Rule> Optimizer<R> {
+    #[track_caller]
+    pub(super) fn with_rule(model: &(impl Module + ?Sized), rule: R) -> Self {
+        let track = |(name, param): (String, Param)| {
+            let zeros = |suffix: &str, role: Role| {
+                let zeros = Param::with_role(param.tensor().zeros_like(), role);
+                zeros.name_once(format!("{name}.{suffix}").trim_start_matches('.'));
+                zeros
+            };
+            let state = R::STATE.iter().map(|suffix| zeros(suffix, Role::Optimizer)).collect();
+            let accumulated = zeros("grad", Role::Gradient);
+            if !name.is_empty() {
+                param.name_once(&name);
+            }
+            Tracked { param, state, steps: 0, accumulated, is_accumulating: false }
+        };
+        let tracked =
+            Origin::caller().pin(|| model.named_params().into_iter().map(track).collect());
+        Self { rule, lr: 1e-3, weight_decay: 0.0, max_norm: None, tracked }
+    }
+
+    /// Sets the learning rate.
+    pub fn lr(mut self, lr: f64) -> Self {
+        self.set_lr(lr);
+        self
+    }
+
+    /// Changes the learning rate between steps. That plans and compiles nothing.
+    pub fn set_lr(&mut self, lr: f64) {
+        self.lr = lr;
+    }
+
+    /// Sets the weight decay, which applies to every parameter.
+    pub fn weight_decay(mut self, weight_decay: f64) -> Self {
+        self.weight_decay = weight_decay;
+        self
+    }
+
+    /// Scales all gradients down, together, when their global norm is above `max_norm`.
+    ///
+    /// No update can begin until every gradient exists, so this needs more budget, or offload.
+    pub fn clip_norm(mut self, max_norm: f64) -> Self {
+        self.max_norm = Some(max_norm);
+        self
+    }
+
+    /// Computes a loss and its gradients, and updates the parameters, all in one plan.
+    ///
+    /// Returns what `forward` returned, as computed before the update. Gradients that have been
+    /// [accumulated](Self::accumulate) are added and consumed. Parameters that are frozen, or that
+    /// have no gradient, are left alone.
+    ///
+    /// # Errors
+    /// [`ErrorKind::NoGradient`] if that leaves none, and those of [`Step::run`].
+    #[track_caller]
+    pub fn step<O: Outputs>(&mut self, forward: impl FnOnce() -> O) -> Result<O> {
+        pollster::block_on(self.step_async(forward))
+    }
+
+    /// [`step`](Self::step) without blocking. `forward` is called at once.
+    #[track_caller]
+    pub fn step_async<O: Outputs, F: FnOnce() -> O>(
+        &mut self,
+        forward: F,
+    ) -> impl Future<Output = Result<O>> + Send + use<'_, R, O, F> {
+        let mut outputs = forward();
+        let work = self.stepping(outputs.tensors());
+        self.run(work, outputs)
+    }
+
+    /// Computes a loss, and adds its gradients to those kept for [`apply`](Self::apply). For their
+    /// mean, divide the loss by the number of batches.
+    ///
+    /// A gradient is kept for every parameter, so this needs more budget, or offload.
+    #[track_caller]
+    pub fn accumulate<O: Outputs>(&mut self, forward: impl FnOnce() -> O) -> Result<O> {
+        pollster::block_on(self.accumulate_async(forward))
+    }
+
+    /// [`accumulate`](Self::accumulate) without blocking. `forward` is called at once.
+    #[track_caller]
+    pub fn accumulate_async<O: Outputs, F: FnOnce() -> O>(
+        &mut self,
+        forward: F,
+    ) -> impl Future<Output = Result<O>> + Send + use<'_, R, O, F> {
+        let mut outputs = forward();
+        let work = self.accumulating(outputs.tensors());
+        self.run(work, outputs)
+    }
+
+    /// Updates the parameters by their accumulated gradients, and zeroes those.
+    ///
+    /// # Errors
+    /// [`ErrorKind::NoGradient`] if there are none, and those of [`Step::run`].
+    #[track_caller]
+    pub fn apply(&mut self) -> Result<()> {
+        pollster::block_on(self.apply_async())
+    }
+
+    /// [`apply`](Self::apply) without blocking.
+    #[track_caller]
+    pub fn apply_async(&mut self) -> impl Future<Output = Result<()>> + Send {
+        let running = self.run(self.applying(&[]), Vec::new());
+        async { running.await.map(drop) }
+    }
+
+    /// What [`step`](Self::step) would cost. Nothing runs, and nothing is loaded or allocated.
+    #[track_caller]
+    pub fn plan<O: Outputs>(&self, forward: impl FnOnce() -> O) -> Result<Plan> {
+        self.stepping(forward().tensors())?.step.plan().map_err(|error| self.explain(error, false))
+    }
+
+    /// What [`accumulate`](Self::accumulate) would cost, and then [`apply`](Self::apply).
+    #[track_caller]
+    pub fn plan_accumulation<O: Outputs>(&self, forward: impl FnOnce() -> O) -> Result<[Plan; 2]> {
+        let Work { step, concerned, .. } = self.accumulating(forward().tensors())?;
+        let plans = [step.plan(), self.applying(&concerned)?.step.plan()];
+        let greediest = plans
+            .iter()
+            .filter_map(|plan| plan.as_ref().err())
+            .max_by_key(|error| error.fits_in_bytes());
+        if let Some(error) = greediest {
+            return Err(self.explain(error.clone(), true));
+        }
+        let [accumulate, apply] = plans;
+        Ok([accumulate?, apply?])
+    }
+
+    #[track_caller]
+    fn run<O: Outputs>(
+        &mut self,
+        work: Result<Work>,
+        mut outputs: O,
+    ) -> impl Future<Output = Result<O>> + Send + use<'_, R, O> {
+        let origin = Origin::caller();
+        async move {
+            let Work { step, concerned, applies } = work?;
+            let values = origin
+                .pin(|| step.run_async())
+                .await
+                .map_err(|error| self.explain(error, !applies))?;
+            outputs.tensors().clone_from_slice(&values);
+            for position in concerned {
+                self.tracked[position].steps += u64::from(applies);
+                self.tracked[position].is_accumulating = !applies;
+            }
+            Ok(outputs)
+        }
+    }
+
+    fn explain(&self, error: Error, accumulates: bool) -> Error {
+        let cause = match (accumulates, self.max_norm) {
+            _ if error.fits_in_bytes().is_none() => return error,
+            (true, _) => "accumulation",
+            (false, Some(_)) => "clipping by norm",
+            (false, None) => return error,
+        };
+        error.with_note(&format!(
+            "{cause} keeps every gradient alive at once, so it needs more budget, or offload"
+        ))
+    }
+
+    /// The step that returns `outputs` and moves their running statistics, and the gradients of
+    /// their loss by position.
+    #[track_caller]
+    fn backward(&self, outputs: &[Tensor]) -> Result<(Step, Vec<Option<Tensor>>)> {
+        assert!(!outputs.is_empty(), "step: the closure returned no loss");
+        let loss = &outputs[0];
+        let trainable =
+            self.tracked.iter().enumerate().filter(|(_, tracked)| tracked.param.is_trainable());
+        let (positions, weights): (Vec<usize>, Vec<Tensor>) =
+            trainable.map(|(at, tracked)| (at, tracked.param.tensor())).unzip();
+        let mut found = vec![None; self.tracked.len()];
+        for (position, gradient) in
+            positions.into_iter().zip(gradients(loss, &Vec::from_iter(&weights)))
+        {
+            found[position] = gradient;
+        }
+        if found.iter().all(Option::is_none) {
+            let message = format!(
+                "the loss made at {} depends on none of the optimizer's trainable parameters; build \
+                 it inside the step's closure, without `eval` or `detach` on the way",
+                loss.node.origin
+            );
+            return Err(Error::new(ErrorKind::NoGradient, message));
+        }
+        let mut step = loss.device().step_for(outputs);
+        for (param, value) in running_updates(outputs) {
+            step = step.update(&param, value);
+        }
+        Ok((step, found))
+    }
+
+    #[track_caller]
+    fn stepping(&self, outputs: &[Tensor]) -> Result<Work> {
+        let (step, gradients) = self.backward(outputs)?;
+        Ok(Origin::caller().pin(|| self.updating(step, gradients, &[])))
+    }
+
+    #[track_caller]
+    fn accumulating(&self, outputs: &[Tensor]) -> Result<Work> {
+        let (mut step, gradients) = self.backward(outputs)?;
+        let mut concerned = Vec::new();
+        for (position, (tracked, gradient)) in self.tracked.iter().zip(gradients).enumerate() {
+            if let Some(gradient) = gradient {
+                step = step.update(&tracked.accumulated, tracked.accumulated.tensor() + gradient);
+                concerned.push(position);
+            }
+        }
+        // Without a tier, the update's state will share the device with every later accumulation.
+        // Counting it from the first gives them all one plan, and refuses before any work is done.
+        if outputs[0].device().offload() == Offload::None {
+            let state = concerned.iter().flat_map(|&position| &self.tracked[position].state);
+            step = step.holding(state.filter(|_| self.rule.has_state()));
+        }
+        Ok(Work { step, concerned, applies: false })
+    }
+
+    /// `expected` are the positions that will have accumulated a gradient, beside those that have.
+    #[track_caller]
+    fn applying(&self, expected: &[usize]) -> Result<Work> {
+        let first = self
+            .tracked
+            .iter()
+            .position(|tracked| tracked.is_accumulating)
+            .or(expected.first().copied());
+        let Some(first) = first else {
+            return Err(Error::new(
+                ErrorKind::NoGradient,
+                "`apply` has no gradients; call `accumulate` first",
+            ));
+        };
+        let step = Step::new(self.tracked[first].param.tensor().device());
+        Ok(Origin::caller().pin(|| self.updating(step, vec![None; self.tracked.len()], expected)))
+    }
+
+    fn updating(&self, mut step: Step, fresh: Vec<Option<Tensor>>, expected: &[usize]) -> Work {
+        let mut gradients = Vec::new();
+        for (position, (tracked, mut gradient)) in self.tracked.iter().zip(fresh).enumerate() {
+            if tracked.is_accumulating || expected.binary_search(&position).is_ok() {
+                let kept = tracked.accumulated.tensor();
+                step = step.update(&tracked.accumulated, kept.zeros_like());
+                gradient = Some(gradient.map_or(kept.clone(), |fresh| fresh + kept));
+            }
+            gradients.extend(gradient.map(|gradient| (position, gradient)));
+        }
+        if let Some(max_norm) = self.max_norm {
+            let squares = gradients.iter().map(|(_, gradient)| gradient.square().sum(..));
+            let norm = squares.reduce(|a, b| a + b).expect("there is a gradient").sqrt();
+            let scale = ((norm + 1e-6).reciprocal() * max_norm).minimum(1.0).hint(Hint::Store);
+            gradients.iter_mut().for_each(|(_, gradient)| *gradient = &*gradient * &scale);
+        }
+        for (position, gradient) in &gradients {
+            step = self.rule.update(
+                step,
+                &self.tracked[*position],
+                gradient,
+                [self.lr, self.weight_decay],
+            );
+        }
+        Work {
+            step,
+            concerned: gradients.into_iter().map(|(position, _)| position).collect(),
+            applies: true,
+        }
+    }
+}

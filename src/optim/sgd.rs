@@ -1,0 +1,54 @@
+//! Stochastic gradient descent.
+
+use super::optimizer::{Optimizer, Rule, Tracked, sealed};
+use crate::nn::Module;
+use crate::{Step, Tensor};
+
+/// Stochastic gradient descent, with PyTorch's momentum. Without momentum it has no state.
+pub type Sgd = Optimizer<SgdRule>;
+
+/// The [`Rule`] of [`Sgd`].
+#[derive(Debug)]
+pub struct SgdRule {
+    momentum: f64,
+}
+
+impl Sgd {
+    /// An optimizer of the model's parameters, at rate 1e-3, without momentum or weight decay.
+    #[track_caller]
+    pub fn new(model: &(impl Module + ?Sized)) -> Self {
+        Self::with_rule(model, SgdRule { momentum: 0.0 })
+    }
+
+    /// Sets the share of the last step's direction that is added to the gradient.
+    pub fn momentum(mut self, momentum: f64) -> Self {
+        self.rule.momentum = momentum;
+        self
+    }
+}
+
+impl Rule for SgdRule {}
+
+impl sealed::Rule for SgdRule {
+    const STATE: &[&str] = &["momentum_buffer"];
+
+    fn has_state(&self) -> bool {
+        self.momentum != 0.0
+    }
+
+    fn update(
+        &self,
+        mut step: Step,
+        tracked: &Tracked,
+        gradient: &Tensor,
+        [lr, decay]: [f64; 2],
+    ) -> Step {
+        let (weight, velocity) = (tracked.param.tensor(), &tracked.state[0]);
+        let mut direction = gradient + &weight * decay;
+        if self.has_state() {
+            direction = velocity.tensor() * self.momentum + direction;
+            step = step.update(velocity, direction.clone());
+        }
+        step.update(&tracked.param, weight - direction * lr)
+    }
+}

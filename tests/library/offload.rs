@@ -1,0 +1,169 @@
+//! The offload tier: what moves, how often, and that no bit changes.
+
+use tightrope::optim::AdamW;
+use tightrope::{Bytes, Device, DeviceKind, ErrorKind, Hint, Offload, Param, Step, Tensor, grad};
+
+use crate::support::*;
+
+const KIB: u64 = 1 << 10;
+
+fn tiered(room: u64) -> impl Iterator<Item = Device> {
+    kinds().iter().flat_map(move |&kind| {
+        [Offload::Host, Offload::Disk].map(|tier| offloading(kind, tier, room))
+    })
+}
+
+#[test]
+fn a_tensor_larger_than_the_budget_is_made_computed_on_and_read() {
+    for device in tiered(64 * KIB) {
+        let x = Tensor::from_fn(&device, [300, 200], |at| at as f32).eval().unwrap();
+        let y = (x.t() * 2.0 + Tensor::arange(&device, 0..300)).eval().unwrap();
+        let expected: Vec<f32> =
+            (0..60_000).map(|at| (2 * (at % 300 * 200 + at / 300) + at % 300) as f32).collect();
+        assert!(values(&y) == expected, "{device}");
+        assert_eq!(y.max(..).item::<f32>().unwrap(), expected[59_999]);
+        drop((x, y));
+        device.release_cache();
+        let memory = device.memory();
+        assert_eq!((memory.offloaded_bytes, memory.reserved_bytes), (0, memory.staging_bytes));
+    }
+}
+
+#[test]
+fn a_held_value_moves_once_for_all_its_views_and_is_never_written_twice() {
+    for device in tiered(1536 * KIB) {
+        let held = Tensor::from_fn(&device, [512, 512], |at| at as f32).eval().unwrap();
+        let views = [held.t(), held.expand([3, 512, 512]), held.clone()];
+        for round in 0..3 {
+            drop(Tensor::ones(&device, [512, 512]).eval().unwrap());
+            assert_eq!(device.memory().offloaded_bytes, 1024 * KIB);
+            let corners = views.each_ref().map(|view| view.flatten(0, -1).select(0, -1));
+            assert_eq!(values(&Tensor::stack(&corners, 0)), [262_143.0; 3]);
+            let counters = device.counters();
+            assert_eq!(
+                [counters.stored_bytes, counters.fetched_bytes],
+                [1024 * KIB, (round + 1) * 1024 * KIB]
+            );
+        }
+    }
+}
+
+#[test]
+fn an_update_outdates_the_copy_in_the_tier() {
+    for device in tiered(96 * KIB) {
+        let w = Param::new(Tensor::zeros(&device, [16 << 10]));
+        for round in 1..4 {
+            Step::new(&device).update(&w, w.tensor() + 1.0).run().unwrap();
+            drop(Tensor::ones(&device, [16 << 10]).eval().unwrap());
+            assert!(values(&w.tensor()) == vec![round as f32; 16 << 10]);
+        }
+    }
+}
+
+#[test]
+fn the_tier_takes_no_more_than_it_is_given() {
+    for device in tiered(1024 * KIB) {
+        let _held = Tensor::from_fn(&device, [17 << 16], |_| 1.0).eval().unwrap();
+        assert_eq!(device.memory().offloaded_bytes, 4352 * KIB);
+    }
+}
+
+#[test]
+fn offloaded_activations_keep_their_bits_and_lower_the_peak() {
+    for device in tiered(1 << 30) {
+        let (x, w) = (
+            Tensor::randn(&device, [256, 16]).eval().unwrap(),
+            Tensor::randn(&device, [16, 16]).eval().unwrap(),
+        );
+        let layers = || (0..12).fold(x.clone(), |x, _| (x.matmul(&w) * 0.25).tanh());
+        let [(kept, kept_plan), (moved, moved_plan)] =
+            [layers(), Hint::Offload.scope(layers)].map(|y| {
+                let [dw] = grad(&y.square().sum(..), [&w]).unwrap();
+                let plan = device.plan([&dw]).unwrap();
+                (values(&dw), plan)
+            });
+        assert_eq!(moved, kept);
+        assert_eq!((moved_plan.recomputed_flops(), kept_plan.downloaded_bytes()), (0, 0));
+        assert!(
+            moved_plan.downloaded_bytes() >= 10 * 16 * KIB
+                && moved_plan.peak_bytes() + 6 * 16 * KIB <= kept_plan.peak_bytes()
+        );
+    }
+}
+
+#[test]
+fn a_wide_loss_is_cut_by_columns_when_its_weights_stream() {
+    let (tokens, width, classes) = (256, 64, 3001);
+    let run = |device: &Device| {
+        let table = Param::new(Tensor::randn(device, [classes, width]) * 0.1);
+        let (x, y) = (
+            Tensor::randint(device, 0..3001, [2, tokens / 2]),
+            Tensor::randint(device, 0..3001, [2, tokens / 2, 1]),
+        );
+        let loss = || {
+            -(table.tensor().embedding(&x).matmul(table.tensor().t()) * 30.0)
+                .log_softmax(-1)
+                .gather(-1, &y)
+                .mean(..)
+        };
+        let mut optimizer = AdamW::new(&table).lr(0.01).eps(1e-3);
+        let plan = optimizer.plan(loss).unwrap();
+        (values(&optimizer.step(loss).unwrap()), values(&table.tensor()), plan)
+    };
+    let expected = run(&Device::cpu());
+    for &kind in kinds() {
+        let (loss, table, plan) = run(&offloading(kind, Offload::Disk, 640 * KIB));
+        assert_close(&loss, &expected.0, 1e-5);
+        assert_close(&table, &expected.1, 1e-4);
+        // By rows, each of at least five pieces would fetch the table twice and its gradient once.
+        assert!(plan.uploaded_bytes() <= 9 * (4 * classes * width) as u64, "{plan}");
+    }
+}
+
+#[test]
+fn a_full_tier_changes_nothing() {
+    let builder = on(DeviceKind::Cpu).offload(Offload::Disk).budget(Bytes::kib(64));
+    let device = builder.offload_cap(Bytes::kib(300)).open().unwrap();
+    let w = Param::new(Tensor::ones(&device, [32 << 10]));
+    Step::new(&device).update(&w, w.tensor() + 1.0).run().unwrap();
+    let error = AdamW::new(&w).step(|| w.tensor().square().sum(0)).unwrap_err();
+    assert!(
+        error.kind() == ErrorKind::OverBudget && error.to_string().contains("tier is full"),
+        "{error}"
+    );
+    assert!(values(&w.tensor()) == vec![2.0; 32 << 10]);
+}
+
+#[test]
+fn the_tiers_file_is_nowhere_to_be_seen() {
+    let directory = tempfile::tempdir().unwrap();
+    let builder = on(DeviceKind::Cpu).offload(Offload::Auto).budget(Bytes::kib(64));
+    let device = builder.offload_directory(directory.path()).open().unwrap();
+    let _held = Tensor::ones(&device, [1 << 16]).eval().unwrap();
+    assert_eq!((device.offload(), device.memory().offloaded_bytes), (Offload::Disk, 256 * KIB));
+    assert_eq!(std::fs::read_dir(&directory).unwrap().count(), 0);
+}
+
+#[test]
+fn training_and_evaluation_alternate_inside_the_budget() {
+    let run = |device: &Device| {
+        let w = Param::new(Tensor::randn(device, [96, 96]) * 0.1);
+        let mut optimizer = AdamW::new(&w).eps(1e-3);
+        let loss = |rows: usize| {
+            Tensor::from_fn(device, [rows, 96], |at| (at as f32).sin())
+                .matmul(&w)
+                .tanh()
+                .matmul(&w)
+                .square()
+                .mean(..)
+        };
+        let losses = [40, 7, 130, 40].map(|rows| {
+            [optimizer.step(|| loss(rows)).unwrap(), loss(200 - rows)].map(|loss| values(&loss)[0])
+        });
+        losses.concat()
+    };
+    let expected = run(&Device::cpu());
+    for device in tiered(100 * KIB) {
+        assert_close(&run(&device), &expected, 1e-5);
+    }
+}

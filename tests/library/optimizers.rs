@@ -1,0 +1,130 @@
+//! SGD, accumulation, clipping, and the layers with state.
+
+use tightrope::nn::{BatchNorm, Conv2d, Linear, Module};
+use tightrope::optim::{AdamW, Sgd};
+use tightrope::{Conv, Device, DeviceKind, ErrorKind, Offload, Param, Tensor, checkpoint};
+
+use crate::support::*;
+
+#[test]
+fn sgd_follows_its_definition() {
+    let w = Param::new(floats(&Device::cpu(), &[2.0], [1]));
+    let mut optimizer = Sgd::new(&w).lr(0.1).momentum(0.9).weight_decay(0.5);
+    let (mut expected, mut velocity) = (2.0f32, 0.0);
+    for _ in 0..4 {
+        optimizer.step(|| w.tensor().square()).map(drop).unwrap();
+        velocity = 0.9 * velocity + 2.5 * expected;
+        expected -= 0.1 * velocity;
+        assert_close(&values(&w.tensor()), &[expected], 1e-6);
+    }
+}
+
+#[test]
+fn clipping_scales_by_the_global_norm() {
+    for device in devices() {
+        for (max_norm, expected) in [(1.0, [-0.6, -0.8]), (10.0, [-3.0, -4.0])] {
+            let params = [(); 2].map(|()| Param::new(Tensor::zeros(&device, [])));
+            let loss = || params[0].tensor() * 3.0 + params[1].tensor() * 4.0;
+            Sgd::new(&params).lr(1.0).clip_norm(max_norm).step(loss).map(drop).unwrap();
+            assert_close(&params.map(|param| values(&param.tensor())[0]), &expected, 1e-6);
+        }
+    }
+}
+
+fn layers(device: &Device) -> Vec<Linear> {
+    (0..6).map(|_| Linear::new(device, 32, 32)).collect()
+}
+
+fn loss(layers: &[Linear], first_row: usize, rows: usize) -> Tensor {
+    let x = Tensor::from_fn(layers[0].weight.tensor().device(), [rows, 32], move |at| {
+        ((first_row * 32 + at) as f32).sin()
+    });
+    layers.iter().fold(x, |x, layer| layer.forward(&x).tanh()).square().sum(..)
+}
+
+#[test]
+fn accumulated_halves_equal_the_whole_batch_at_any_budget() {
+    let train = |device: &Device, in_halves: bool| {
+        let layers = layers(device);
+        let mut optimizer = AdamW::new(&layers).lr(0.01).eps(1e-4).clip_norm(0.5);
+        for step in 0..3 {
+            if in_halves {
+                optimizer.accumulate(|| loss(&layers, 0, 8)).map(drop).unwrap();
+            }
+            match (in_halves, step) {
+                (false, _) => optimizer.step(|| loss(&layers, 0, 16)).map(drop),
+                (true, 1) => optimizer.step(|| loss(&layers, 8, 8)).map(drop),
+                (true, _) => {
+                    optimizer.accumulate(|| loss(&layers, 8, 8)).and_then(|_| optimizer.apply())
+                }
+            }
+            .unwrap();
+        }
+        assert_eq!(optimizer.apply().unwrap_err().kind(), ErrorKind::NoGradient);
+        layers.params().iter().flat_map(|param| values(&param.tensor())).collect::<Vec<_>>()
+    };
+    let expected = train(&Device::cpu(), false);
+    for &kind in kinds() {
+        for room in [1 << 30, 20 << 10] {
+            assert_close(&train(&offloading(kind, Offload::Host, room), true), &expected, 1e-4);
+        }
+    }
+}
+
+#[test]
+fn a_refusal_says_that_every_gradient_is_kept_and_its_suggestion_works() {
+    let run = |budget: u64| {
+        let layers = layers(&with_budget(DeviceKind::Cpu, budget));
+        let mut optimizer = AdamW::new(&layers);
+        optimizer.plan_accumulation(|| loss(&layers, 0, 64))?;
+        for _ in 0..2 {
+            optimizer.accumulate(|| loss(&layers, 0, 64)).and_then(|_| optimizer.apply()).unwrap();
+        }
+        Ok::<_, tightrope::Error>(())
+    };
+    let refusal = run(0).unwrap_err();
+    assert!(refusal.to_string().contains("accumulation keeps every gradient alive"), "{refusal}");
+    run(refusal.fits_in_bytes().unwrap()).unwrap();
+
+    let layers = layers(&with_budget(DeviceKind::Cpu, 0));
+    let refusal = AdamW::new(&layers).clip_norm(1.0).step(|| loss(&layers, 0, 4)).unwrap_err();
+    assert!(
+        refusal.to_string().contains("clipping by norm keeps every gradient alive"),
+        "{refusal}"
+    );
+}
+
+#[test]
+fn running_statistics_move_once_for_each_forward_pass() {
+    for &kind in kinds() {
+        for device in [1 << 30, 2 << 10].map(|room| offloading(kind, Offload::Host, room)) {
+            let (mut norm, x) = (BatchNorm::new(&device, 1), floats(&device, &[1.0, 3.0], [2, 1]));
+            let statistics = |norm: &BatchNorm| {
+                [&norm.running_mean, &norm.running_var].map(|param| values(&param.tensor())[0])
+            };
+            let mut optimizer = Sgd::new(&norm).lr(0.0);
+            values(&norm.forward(&x));
+            optimizer.step(|| checkpoint(|| norm.forward(&x).exp()).sum(..)).map(drop).unwrap();
+            assert_close(&statistics(&norm), &[0.2, 1.1], 1e-6);
+            optimizer.step(|| (norm.forward(&x) * norm.forward(&x)).sum(..)).map(drop).unwrap();
+            assert_close(&statistics(&norm), &[0.542, 1.271], 1e-6);
+
+            norm.training = false;
+            let output = optimizer.step(|| norm.forward(&x).sum(..)).unwrap();
+            assert_close(&values(&output), &[(4.0 - 2.0 * 0.542) / 1.271f32.sqrt()], 1e-5);
+            assert_close(&statistics(&norm), &[0.542, 1.271], 1e-6);
+        }
+    }
+}
+
+#[test]
+fn a_convolution_layer_applies_its_options_and_bias() {
+    let device = Device::cpu();
+    let layer = Conv2d::new(&device, 4, 2, [2, 2], Conv::new().groups(2).stride(2));
+    layer.weight.set(Tensor::ones(&device, [2, 2, 2, 2]));
+    layer.bias.as_ref().unwrap().set(floats(&device, &[1.0, 2.0], [2]));
+    assert_eq!(
+        values(&layer.forward(&Tensor::ones(&device, [1, 4, 2, 4]))),
+        [9.0, 9.0, 10.0, 10.0]
+    );
+}
