@@ -1,9 +1,9 @@
 //! Place: give each slot an offset in one of the arena's buffers, largest first.
 
 use std::cmp::Reverse;
+use std::ops::Range;
 
 use super::timeline::{Slot, SlotId};
-use crate::graph::shape;
 
 pub(super) struct Placement {
     /// For each slot, its buffer and its offset there.
@@ -20,35 +20,17 @@ impl Placement {
 
 /// No buffer grows past `buffer_bytes`.
 pub(super) fn place(slots: &[Slot], buffer_bytes: u64) -> Placement {
-    let mut by_time: Vec<SlotId> = (0..slots.len()).collect();
-    by_time.sort_by_key(|&id| slots[id].first);
-    let sorted: Vec<Slot> = by_time.iter().map(|&id| slots[id]).collect();
-    let Placement { addresses, buffers } = place_sorted(&sorted, buffer_bytes);
-    Placement {
-        addresses: shape::inverse(&by_time).iter().map(|&at| addresses[at]).collect(),
-        buffers,
-    }
-}
-
-/// `slots` are in order of their first run.
-fn place_sorted(slots: &[Slot], buffer_bytes: u64) -> Placement {
     let mut by_size: Vec<SlotId> = (0..slots.len()).collect();
     by_size
         .sort_by_key(|&id| (Reverse(slots[id].bytes), Reverse(slots[id].last - slots[id].first)));
 
     // Buffers are consecutive stretches of one address space, and no slot spans two.
-    let mut starts = vec![0; slots.len()];
-    let mut buffers: Vec<u64> = Vec::new();
-    let mut placed = Placed::new(slots);
-    let mut taken = Vec::new();
+    let mut placement = Placement { addresses: vec![(0, 0); slots.len()], buffers: Vec::new() };
+    let mut occupancy = Occupancy::new(slots.iter().map(|slot| slot.last + 1).max().unwrap_or(0));
     for id in by_size {
-        let bytes = slots[id].bytes;
-        taken.clear();
-        placed
-            .live_with(id, |other| taken.push((starts[other], starts[other] + slots[other].bytes)));
-        taken.sort_unstable();
+        let Slot { bytes, first, last } = slots[id];
         let mut start: u64 = 0;
-        for &(low, high) in &taken {
+        for (low, high) in occupancy.during(first..last + 1) {
             if start + bytes <= low {
                 break;
             }
@@ -57,52 +39,77 @@ fn place_sorted(slots: &[Slot], buffer_bytes: u64) -> Placement {
                 start = start.next_multiple_of(buffer_bytes);
             }
         }
-        starts[id] = start;
-        placed.insert(id);
-        let buffer = (start / buffer_bytes) as usize;
-        buffers.resize(buffers.len().max(buffer + 1), 0);
-        buffers[buffer] = buffers[buffer].max(start % buffer_bytes + bytes);
+        occupancy.insert(first..last + 1, (start, start + bytes));
+
+        let (buffer, offset) = ((start / buffer_bytes) as usize, start % buffer_bytes);
+        placement.addresses[id] = (buffer, offset);
+        placement.buffers.resize(placement.buffers.len().max(buffer + 1), 0);
+        placement.buffers[buffer] = placement.buffers[buffer].max(offset + bytes);
     }
-    let addresses = starts.iter().map(|at| ((at / buffer_bytes) as usize, at % buffer_bytes));
-    Placement { addresses: addresses.collect(), buffers }
+    placement
 }
 
-/// An interval index: a binary tree over the slots, which knows when each subtree's last placed
-/// slot ends.
-struct Placed<'a> {
-    slots: &'a [Slot],
+/// Sorted address ranges that neither overlap nor touch.
+#[derive(Clone, Default)]
+struct Addresses(Vec<(u64, u64)>);
+
+impl Addresses {
+    fn insert(&mut self, (low, high): (u64, u64)) {
+        let touched = self.0.partition_point(|range| range.1 < low)
+            ..self.0.partition_point(|range| range.0 <= high);
+        let merged =
+            self.0[touched.clone()].iter().fold((low, high), |a, b| (a.0.min(b.0), a.1.max(b.1)));
+        self.0.splice(touched, [merged]);
+    }
+}
+
+/// A segment tree over time. Neighbouring slots merge into one range, so a query stays short
+/// however many are live.
+struct Occupancy {
     leaves: usize,
-    /// One past that run, or zero if none is placed.
-    ends: Vec<usize>,
+    /// For each node, what is taken for all of its time, and what is taken for any of it.
+    throughout: Vec<Addresses>,
+    sometime: Vec<Addresses>,
 }
 
-impl<'a> Placed<'a> {
-    fn new(slots: &'a [Slot]) -> Self {
-        let leaves = slots.len().next_power_of_two();
-        Self { slots, leaves, ends: vec![0; 2 * leaves] }
+impl Occupancy {
+    fn new(runs: usize) -> Self {
+        let leaves = runs.next_power_of_two();
+        let empty = vec![Addresses::default(); 2 * leaves];
+        Self { leaves, throughout: empty.clone(), sometime: empty }
     }
 
-    fn insert(&mut self, id: SlotId) {
-        let mut node = self.leaves + id;
-        while node > 0 {
-            self.ends[node] = self.ends[node].max(self.slots[id].last + 1);
-            node /= 2;
+    /// The nodes that meet `time`, down to those that lie inside it, and whether each does.
+    fn nodes(&self, time: Range<usize>) -> impl Iterator<Item = (usize, bool)> + use<> {
+        let mut pending = vec![(1, 0..self.leaves)];
+        std::iter::from_fn(move || {
+            let (node, span) = pending.pop()?;
+            let (inside, middle) =
+                (time.start <= span.start && span.end <= time.end, span.start.midpoint(span.end));
+            pending
+                .extend((!inside && time.start < middle).then_some((2 * node, span.start..middle)));
+            pending
+                .extend((!inside && middle < time.end).then_some((2 * node + 1, middle..span.end)));
+            Some((node, inside))
+        })
+    }
+
+    fn insert(&mut self, time: Range<usize>, range: (u64, u64)) {
+        for (node, inside) in self.nodes(time) {
+            self.sometime[node].insert(range);
+            if inside {
+                self.throughout[node].insert(range);
+            }
         }
     }
 
-    /// Visits the placed slots that are live at some moment of this one's life.
-    fn live_with(&self, id: SlotId, mut visit: impl FnMut(SlotId)) {
-        let Slot { first, last, .. } = self.slots[id];
-        let mut pending = vec![(1, 0, self.leaves)];
-        while let Some((node, leftmost, width)) = pending.pop() {
-            if self.ends[node] <= first || self.slots[leftmost].first > last {
-                continue;
-            }
-            match width / 2 {
-                0 => visit(leftmost),
-                half => pending
-                    .extend([(2 * node, leftmost, half), (2 * node + 1, leftmost + half, half)]),
-            }
-        }
+    /// The ranges that are taken at some moment of `time`, by their start.
+    fn during(&self, time: Range<usize>) -> Vec<(u64, u64)> {
+        let sets = self.nodes(time).map(|(node, inside)| {
+            if inside { &self.sometime[node] } else { &self.throughout[node] }
+        });
+        let mut taken: Vec<(u64, u64)> = sets.flat_map(|set| &set.0).copied().collect();
+        taken.sort();
+        taken
     }
 }

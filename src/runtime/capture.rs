@@ -111,7 +111,7 @@ impl<'a> Pending<'a> {
                 pending.values.insert(node.id, value);
             } else if !node.inputs.is_empty() {
                 pending.operators.push(node);
-                stack.extend(node.inputs.iter().map(|input| (&**input, node.origin)));
+                stack.extend(node.operands().iter().map(|input| (&**input, node.origin)));
             }
             if pending.operators.len() > MAX_PENDING_NODES {
                 return Err(pending.too_large());
@@ -158,7 +158,7 @@ impl Copier {
                 self.push(node, Op::Scalar(self.capture.arguments.len() - 1), Vec::new())
             }
             (None, Recipe::Op(op)) => {
-                let inputs = node.inputs.iter().map(|input| self.id_of(input)).collect();
+                let inputs = node.operands().iter().map(|input| self.id_of(input)).collect();
                 self.push(node, op.clone(), inputs)
             }
             (None, Recipe::Value(_)) => unreachable!("the walk stops at every value"),

@@ -13,7 +13,7 @@ use std::sync::{Arc, Mutex, OnceLock};
 use rustc_hash::FxHashSet;
 
 use super::{Device, Origin, Residence, Value};
-use crate::graph::{DType, Hint, Op};
+use crate::graph::{DType, Derivative, Hint, Op};
 use crate::lock;
 
 pub(crate) enum Recipe {
@@ -67,18 +67,23 @@ impl Node {
         }
     }
 
-    /// The roots and all that they are made from, in the program's order. `follows` says how many
-    /// of a node's inputs count.
-    pub fn ancestors<'a>(
-        roots: impl IntoIterator<Item = &'a Self>,
-        follows: impl Fn(&Self) -> usize,
-    ) -> Vec<&'a Self> {
+    /// The inputs that its value is made from. A declared inverse has more, for the backward pass to
+    /// copy: were those in the graph too, they would be computed at their own, early, turn.
+    pub fn operands(&self) -> &[Arc<Self>] {
+        match self.recipe {
+            Recipe::Op(Op::Alias(Derivative::Inverse { .. })) => &self.inputs[..1],
+            _ => &self.inputs,
+        }
+    }
+
+    /// The roots and all that they are made from, in the program's order.
+    pub fn ancestors<'a>(roots: impl IntoIterator<Item = &'a Self>) -> Vec<&'a Self> {
         let (mut found, mut seen, mut stack) =
             (Vec::new(), FxHashSet::default(), Vec::from_iter(roots));
         while let Some(node) = stack.pop() {
             if seen.insert(node.id) {
                 found.push(node);
-                stack.extend(node.inputs.iter().take(follows(node)).map(|input| &**input));
+                stack.extend(node.operands().iter().map(|input| &**input));
             }
         }
         found.sort_unstable_by_key(|node| node.id);

@@ -108,9 +108,12 @@ impl Tensor {
         let depth: usize = weight.shape()[1..].iter().product();
         let sizes_first: Vec<usize> =
             [0, 1].into_iter().chain(axes + 2..2 * axes + 2).chain(2..axes + 2).collect();
-        let columns = (x.windows(&windows, None).permute(sizes_first))
-            .reshape([batch, groups, depth, counts.iter().product()])
-            .transient();
+        let matrices = [batch, groups, depth, counts.iter().product()];
+        let is_pointwise = windows.iter().all(|w| (w.size, w.stride, w.padding) == (1, 1, 0));
+        let columns = match is_pointwise {
+            true => x.reshape(matrices),
+            false => x.windows(&windows, None).permute(sizes_first).reshape(matrices).transient(),
+        };
         let filters = weight.reshape([groups, outputs / groups, depth]);
         let mut y = filters.matmul(columns).reshape([&[batch, outputs], &counts[..]].concat());
 

@@ -110,9 +110,7 @@ fn owned_copy(tensor: Tensor, label: &Arc<Label>) -> Tensor {
     };
     let residence = outside.unwrap_or_else(|| Residence::Unevaluated(tensor.node.clone()));
     let value = Value::new(tensor.shape(), tensor.dtype(), Some(label.clone()), residence);
-    for original in
-        Node::ancestors([&**tensor.node], |_| usize::MAX).into_iter().filter_map(Node::value)
-    {
+    for original in Node::ancestors([&**tensor.node]).into_iter().filter_map(Node::value) {
         if original.label.is_some() {
             original.add_copy(&value);
         }

@@ -2,7 +2,7 @@
 
 use super::{Param, Tensor};
 use crate::graph::{Derivative, Op};
-use crate::runtime::{Handle, Node, Recipe};
+use crate::runtime::{Handle, Node};
 
 struct RunningMean {
     param: Param,
@@ -35,12 +35,7 @@ impl Tensor {
 /// The new value of each running mean that `outputs` carry. A layer that ran twice moves twice.
 #[track_caller]
 pub(crate) fn running_updates(outputs: &[Tensor]) -> Vec<(Param, Tensor)> {
-    // An inverse is not a second forward pass.
-    let follows = |node: &Node| match node.recipe {
-        Recipe::Op(Op::Alias(Derivative::Inverse { .. })) => 1,
-        _ => usize::MAX,
-    };
-    let nodes = Node::ancestors(outputs.iter().map(|output| &**output.node), follows);
+    let nodes = Node::ancestors(outputs.iter().map(|output| &**output.node));
     let carriers =
         nodes.into_iter().filter_map(|node| Some((node, node.attachment.get()?.downcast_ref()?)));
 

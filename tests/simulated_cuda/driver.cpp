@@ -162,7 +162,7 @@ Fiber all[MOST], *running;
 jmp_buf scheduler;
 char* const stacks = reserve<char>(MOST * STACK_BYTES);
 const Module* module;
-void** parameters;
+void* parameter;
 
 void yield() {
     if (!_setjmp(running->resume)) _longjmp(scheduler, 1);
@@ -170,7 +170,7 @@ void yield() {
 
 void run_kernels() {
     for (;;) {
-        module->entry(parameters);
+        module->entry(&parameter);
         running->finished = true;
         yield();
     }
@@ -210,7 +210,7 @@ void run_block(unsigned threads, bool backwards) {
 void run_kernel(const Module* function, unsigned blocks, unsigned threads, void* parameter) {
     if (current->healthy_launches-- == 0) current->fault = LAUNCH_FAILED;
     fibers::module = function;
-    fibers::parameters = &parameter;
+    fibers::parameter = parameter;
     static unsigned blocks_run = 0;
     for (unsigned block = 0; block < blocks && current->fault == SUCCESS; block++) {
         *function->block = {block, 0, 0};

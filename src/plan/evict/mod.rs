@@ -22,6 +22,10 @@ const MAX_SLOWDOWN: f64 = 4.0;
 /// ...or this many, counting transfers.
 const MAX_SLOWDOWN_WITH_TRANSFERS: f64 = 16.0;
 
+/// Even within its loop, a transient piece is dropped rather than wait this many times as long as
+/// it takes to make.
+const MAX_TRANSIENT_WAIT: f64 = 32.0;
+
 /// Runs the schedule with at most `limit` bytes live in the arena, if that can be done.
 pub(super) fn evict(
     program: &Program,
@@ -308,15 +312,16 @@ impl<'a> Walk<'a> {
         let id = self.lineage.tiling.pieces[piece].value;
         let value = &self.program.values[id];
         let awaits_backward = !self.lineage.is_backward[self.now] && self.lineage.is_backward[next];
-        let awaits_later_loop =
-            self.lineage.tiling.is_cut(id) && next >= self.lineage.schedule.loop_end[self.now];
+        let absence = self.lineage.clock[next] - self.lineage.clock[self.now];
+        let is_far = next >= self.lineage.schedule.loop_end[self.now]
+            || absence > MAX_TRANSIENT_WAIT * self.lineage.recipes[piece].seconds;
         let unwanted = match value.hint {
             Some(Hint::Keep) => return,
             Some(Hint::Offload) if awaits_backward && self.tier.is_some() => {
                 return self.send_away(piece, Way::Offload);
             }
             Some(Hint::Recompute) if awaits_backward => true,
-            _ => value.transient && awaits_later_loop,
+            _ => value.transient && self.lineage.tiling.is_cut(id) && is_far,
         };
         if unwanted && self.can_recompute(piece, next) {
             self.send_away(piece, Way::Recompute(next));
