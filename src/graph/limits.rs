@@ -159,6 +159,8 @@ pub(crate) struct Profile {
     pub limits: Limits,
     pub costs: Costs,
     pub tier: Option<TierCosts>,
+    /// The tier's cap.
+    pub tier_bytes: u64,
     /// Whether plans fill arena memory with NaN as soon as it is dead.
     pub scrub: bool,
 }

@@ -95,7 +95,12 @@ impl<R: Rule> Optimizer<R> {
     /// Scales all gradients down, together, when their global norm is above `max_norm`.
     ///
     /// No update can begin until every gradient exists, so this needs more budget, or offload.
+    ///
+    /// # Panics
+    /// Unless `max_norm` is above zero.
+    #[track_caller]
     pub fn clip_norm(mut self, max_norm: f64) -> Self {
+        assert!(max_norm > 0.0, "clip_norm: the norm must be above zero, not {max_norm}");
         self.max_norm = Some(max_norm);
         self
     }
@@ -197,8 +202,9 @@ impl<R: Rule> Optimizer<R> {
                 .map_err(|error| self.explain(error, !applies))?;
             outputs.tensors().clone_from_slice(&values);
             for position in concerned {
-                self.tracked[position].steps += u64::from(applies);
-                self.tracked[position].is_accumulating = !applies;
+                let tracked = &mut self.tracked[position];
+                tracked.steps += u64::from(applies && tracked.param.is_trainable());
+                tracked.is_accumulating = !applies;
             }
             Ok(outputs)
         }
@@ -291,16 +297,18 @@ impl<R: Rule> Optimizer<R> {
     }
 
     fn updating(&self, mut step: Step, fresh: Vec<Option<Tensor>>, expected: &[usize]) -> Work {
-        let mut gradients = Vec::new();
+        let (mut gradients, mut concerned) = (Vec::new(), Vec::new());
         for (position, (tracked, mut gradient)) in self.tracked.iter().zip(fresh).enumerate() {
             if tracked.is_accumulating || expected.binary_search(&position).is_ok() {
                 let kept = tracked.accumulated.tensor();
                 step = step.update(&tracked.accumulated, kept.zeros_like());
                 gradient = Some(gradient.map_or(kept.clone(), |fresh| fresh + kept));
             }
+            concerned.extend(gradient.as_ref().map(|_| position));
+            let gradient = gradient.filter(|_| tracked.param.is_trainable());
             gradients.extend(gradient.map(|gradient| (position, gradient)));
         }
-        if let Some(max_norm) = self.max_norm {
+        if let Some(max_norm) = self.max_norm.filter(|_| !gradients.is_empty()) {
             let squares = gradients.iter().map(|(_, gradient)| gradient.square().sum(..));
             let norm = squares.reduce(|a, b| a + b).expect("there is a gradient").sqrt();
             let scale = ((norm + 1e-6).reciprocal() * max_norm).minimum(1.0).hint(Hint::Store);
@@ -314,10 +322,6 @@ impl<R: Rule> Optimizer<R> {
                 [self.lr, self.weight_decay],
             );
         }
-        Work {
-            step,
-            concerned: gradients.into_iter().map(|(position, _)| position).collect(),
-            applies: true,
-        }
+        Work { step, concerned, applies: true }
     }
 }

@@ -21,6 +21,8 @@ pub(super) fn emit(layout: &Layout, profile: &Profile) -> Plan {
     let (program, lineage, tiling) = (&*layout.program, &*layout.lineage, &layout.lineage.tiling);
     let Traffic { transfers, commands, spill_bytes } = traffic(layout);
     let streamed = program.values.iter().filter(|value| value.streamed);
+    let distinct = streamed.clone().filter(|value| !matches!(value.home, Home::Updated(_)));
+    let tier_bytes = spill_bytes + distinct.map(|value| value.len() as u64 * WORD).sum::<u64>();
     let streamed: BTreeSet<Home> = streamed.map(|value| value.home.before_update()).collect();
     let mut plan = Plan {
         transfers,
@@ -28,6 +30,7 @@ pub(super) fn emit(layout: &Layout, profile: &Profile) -> Plan {
         arena_buffers: layout.placement.buffers.len(),
         streamed: streamed.into_iter().collect(),
         spill_bytes,
+        tier_bytes,
         checks: program.check_reasons.clone(),
         unconstrained: layout.unconstrained,
         holders: holders(program, tiling, layout),

@@ -61,6 +61,10 @@ pub(crate) struct Plan {
     pub streamed: Vec<Home>,
     /// The size of the tier's space for intermediate values.
     pub spill_bytes: u64,
+    /// That, and the streamed values.
+    pub tier_bytes: u64,
+    /// For a plan that does without the tier because of its cap, what it would have taken there.
+    pub wanted_tier_bytes: Option<u64>,
     pub checks: Vec<Check>,
     pub flops: u64,
     pub recomputed_flops: u64,
@@ -160,7 +164,19 @@ impl From<Error> for Failure {
 /// If there is none, the result is the smallest plan found. That one does not depend on `room`, so
 /// a step is accepted whenever it has at least that much.
 pub(crate) fn plan(graph: &Graph, profile: &Profile, room: u64) -> Result<Plan, Failure> {
-    let plan = emit::emit(&strategy::choose(graph, profile, room)?, profile);
+    let attempt = |profile: &Profile, room: u64| {
+        strategy::choose(graph, profile, room).map(|layout| emit::emit(&layout, profile))
+    };
+    let mut plan = attempt(profile, room)?;
+    if plan.tier_bytes > profile.tier_bytes {
+        let wanted = plan.tier_bytes;
+        plan = attempt(&Profile { tier: None, ..*profile }, room)?;
+        if plan.bytes() > room {
+            let smallest = Some(attempt(profile, 0)?)
+                .filter(|smallest| smallest.tier_bytes <= profile.tier_bytes);
+            plan = smallest.unwrap_or(Plan { wanted_tier_bytes: Some(wanted), ..plan });
+        }
+    }
     verify::verify(&plan, &profile.limits).map_err(|fault| {
         Error::new(ErrorKind::Internal, format!("the planner made an invalid plan: {fault}"))
     })?;

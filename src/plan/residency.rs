@@ -6,7 +6,7 @@ use std::cmp::Reverse;
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::program::{Home, Program};
-use crate::graph::Limits;
+use crate::graph::{Hint, Limits};
 
 /// Below this size a transfer costs more in latency than in bytes, so such values stay first.
 const SMALL_BYTES: u64 = 64 << 10;
@@ -31,6 +31,7 @@ pub(super) fn keep_resident(program: &Program, limits: &Limits, bytes: u64) -> P
         .filter(|(id, value)| {
             matches!(value.home, Home::Source(_) | Home::Output(_)) && !program.checks.contains(id)
         })
+        .filter(|(_, value)| value.hint != Some(Hint::Keep))
         .map(|(_, value)| (value.home, limits.page_bytes(&value.shape).iter().sum()))
         .collect();
     homes

@@ -27,7 +27,13 @@ impl Builder {
     fn plan(&self, limits: Limits, room: u64) -> Plan {
         plan(
             &self.graph,
-            &Profile { limits, costs: Costs::CPU, tier: self.tier, scrub: false },
+            &Profile {
+                limits,
+                costs: Costs::CPU,
+                tier: self.tier,
+                tier_bytes: u64::MAX,
+                scrub: false,
+            },
             room,
         )
         .unwrap()

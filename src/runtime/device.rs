@@ -147,6 +147,7 @@ impl DeviceBuilder {
                 limits: description.limits,
                 costs: description.costs,
                 tier: tier.as_ref().map(|tier| tier.costs),
+                tier_bytes: tier.as_ref().map_or(0, |tier| tier.ledger.budget()),
                 scrub: self.scrub,
             },
             description,

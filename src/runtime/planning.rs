@@ -105,7 +105,12 @@ impl Device {
             }
         }
         if is_over(other_bytes) {
-            return Err(refusal(&Plan::new(self, capture, &planned.plan, other_bytes)));
+            let refusal = refusal(&Plan::new(self, capture, &planned.plan, other_bytes));
+            let Some(wanted) = planned.plan.wanted_tier_bytes else { return Err(refusal) };
+            let [wanted, cap] = [wanted, shared.profile.tier_bytes].map(Bytes::new);
+            return Err(refusal.with_note(&format!(
+                "the offload tier is full: the step would put {wanted} there, and its cap is {cap}"
+            )));
         }
         Ok(Accepted { planned, evicted, other_bytes })
     }

@@ -62,7 +62,7 @@ impl Plan {
                 .map(|transfer| transfer.region.bytes)
                 .sum()
         };
-        let (mut uploaded_bytes, mut offloaded_bytes) = (moved(true), plan.spill_bytes);
+        let mut uploaded_bytes = moved(true);
         let mut roles = FxHashMap::default();
         for (n, (node, value)) in capture.sources.iter().enumerate() {
             let (role, origin) = (value.label.as_ref())
@@ -70,7 +70,6 @@ impl Plan {
             let name = value.name().map_or(String::new(), |name| format!("`{name}` "));
             let description = name + &describe(*node, origin);
             if plan.is_streamed(Home::Source(n)) {
-                offloaded_bytes += unpadded(*node);
                 roles.insert(*node, (role, description));
                 continue;
             }
@@ -80,9 +79,8 @@ impl Plan {
             }
         }
         for (n, &node) in capture.graph.outputs.iter().enumerate() {
-            match plan.is_streamed(Home::Output(n)) {
-                true => offloaded_bytes += unpadded(node),
-                false => add(unpadded(node), Role::Output, describe(node, capture.origins[node])),
+            if !plan.is_streamed(Home::Output(n)) {
+                add(unpadded(node), Role::Output, describe(node, capture.origins[node]));
             }
         }
         for &plan::Holder { origin: node, bytes } in &plan.holders {
@@ -111,7 +109,7 @@ impl Plan {
             recomputed_flops: plan.recomputed_flops,
             uploaded_bytes,
             downloaded_bytes: moved(false),
-            offloaded_bytes,
+            offloaded_bytes: plan.tier_bytes,
             launches: plan.launches.len(),
             holders,
         }

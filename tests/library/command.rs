@@ -128,12 +128,12 @@ fn accumulation_offload_and_a_loose_clip_change_no_loss() {
         assert_close(&losses(options), &losses(""), 1e-4);
     }
     assert_ne!(losses("--clip 1e-9")[1], losses("")[1]);
-    for (options, cause) in [
-        ("--offload-dir missing", "cannot offload to missing"),
-        ("--offload-cap 1KiB", "offload tier is full"),
+    for (options, status, cause) in [
+        ("--offload-dir missing", 1, "cannot offload to missing"),
+        ("--offload-cap 1KiB", 3, "offload tier is full"),
     ] {
         let run = folder.finetune(&format!("--budget 12KiB {options}"));
-        assert!(run.status == 1 && run.stderr.contains(cause), "{}", run.stderr);
+        assert!(run.status == status && run.stderr.contains(cause), "{}", run.stderr);
     }
 }
 

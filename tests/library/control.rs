@@ -72,6 +72,26 @@ fn a_kept_value_is_not_recomputed_even_if_the_step_then_does_not_fit() {
 }
 
 #[test]
+fn a_kept_weight_is_not_streamed() {
+    let device = offloading(DeviceKind::Cpu, tightrope::Offload::Host, 300 << 10);
+    let w = Tensor::from_fn(&device, [512, 256], |_| 1.0);
+    assert!(device.plan([&w.sum(0)]).unwrap().offloaded_bytes() > 0);
+    assert_eq!(
+        device.plan([&w.hint(Hint::Keep).sum(0)]).unwrap_err().kind(),
+        ErrorKind::OverBudget
+    );
+}
+
+#[test]
+fn a_condition_guards_the_gradient_too() {
+    let x = floats(&Device::cpu(), &[1.0, -1.0], [2]);
+    let guarded = x.ensure(&x.gt(0.0), "x must be positive").sum(0);
+    for tensor in [grad(&guarded, [&x]).unwrap()[0].clone(), guarded] {
+        assert!(tensor.eval().unwrap_err().to_string().starts_with("x must be positive"));
+    }
+}
+
+#[test]
 fn never_store_is_a_guarantee() {
     let device = Device::cpu();
     let [a, b] = [(); 2].map(|()| Tensor::randn(&device, [300, 300]));

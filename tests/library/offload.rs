@@ -1,6 +1,6 @@
 //! The offload tier: what moves, how often, and that no bit changes.
 
-use tightrope::optim::AdamW;
+use tightrope::optim::{AdamW, Sgd};
 use tightrope::{Bytes, Device, DeviceKind, ErrorKind, Hint, Offload, Param, Step, Tensor, grad};
 
 use crate::support::*;
@@ -132,6 +132,52 @@ fn a_full_tier_changes_nothing() {
         "{error}"
     );
     assert!(values(&w.tensor()) == vec![2.0; 32 << 10]);
+}
+
+#[test]
+fn a_small_tier_is_done_without() {
+    let device = on(DeviceKind::Cpu)
+        .offload(Offload::Host)
+        .budget(Bytes::kib(600))
+        .offload_cap(Bytes::kib(8))
+        .open()
+        .unwrap();
+    let (x, w) = (
+        Tensor::from_fn(&device, [64, 128], |_| 0.1),
+        Tensor::from_fn(&device, [128, 128], |_| 0.01),
+    );
+    let y = (0..16).fold(x, |x, _| x.matmul(&w).tanh());
+    let [dw] = grad(&y.sum(..), [&w]).unwrap();
+    let plan = device.plan([&dw]).unwrap();
+    assert!(plan.offloaded_bytes() == 0 && plan.recomputed_flops() > 0, "{plan}");
+    assert!(values(&dw).iter().all(|slope| *slope > 0.0));
+}
+
+#[test]
+fn training_works_at_the_very_least_budget() {
+    let train = |budget: u64| {
+        let device =
+            on(DeviceKind::Cpu).offload(Offload::Host).budget(Bytes::new(budget)).open()?;
+        let table = Param::new(Tensor::randn(&device, [301, 24]) * 0.1);
+        let tokens = Tensor::from_fn(&device, [40], |at| at as i32 * 7);
+        let mut optimizer = Sgd::new(&table).lr(0.1).momentum(0.9);
+        for _ in 0..2 {
+            optimizer
+                .step(|| {
+                    table
+                        .tensor()
+                        .embedding(&tokens)
+                        .matmul(table.tensor().t())
+                        .cross_entropy(&tokens)
+                })
+                .map(drop)?;
+        }
+        table.tensor().to_vec()
+    };
+    let least = train(0).unwrap_err().fits_in_bytes().unwrap();
+    for budget in (least..3 * least).step_by(1024) {
+        assert_close(&train(budget).unwrap(), &train(1 << 30).unwrap(), 1e-5);
+    }
 }
 
 #[test]

@@ -31,6 +31,20 @@ fn clipping_scales_by_the_global_norm() {
     }
 }
 
+#[test]
+fn a_parameter_frozen_after_accumulating_loses_its_gradient() {
+    let w = Param::new(Tensor::ones(&Device::cpu(), []));
+    let mut optimizer = Sgd::new(&w).lr(1.0).clip_norm(100.0);
+    for (trainable, expected) in [(false, 1.0), (true, -2.0)] {
+        w.set_trainable(true);
+        optimizer.accumulate(|| w.tensor() * 3.0).map(drop).unwrap();
+        w.set_trainable(trainable);
+        optimizer.apply().unwrap();
+        assert_eq!(values(&w.tensor()), [expected]);
+    }
+    crate::mistakes::assert_panics("must be above zero", || Sgd::new(&w).clip_norm(-1.0));
+}
+
 fn layers(device: &Device) -> Vec<Linear> {
     (0..6).map(|_| Linear::new(device, 32, 32)).collect()
 }

@@ -1,6 +1,6 @@
 //! What must hold for any program. `TIGHTROPE_SEEDS` sets how many are tried.
 
-use tightrope::{Bytes, Device, DeviceBuilder, DeviceKind, Offload, Step, Tensor};
+use tightrope::{Bytes, Device, DeviceBuilder, DeviceKind, Offload, Param, Step, Tensor};
 
 use crate::random_program::{Program, Random};
 use crate::support::*;
@@ -38,11 +38,18 @@ fn plain(device: &Device, seed: u64, smooth: bool) -> Vec<Vec<f32>> {
 /// The results from one plan, whose peak is checked against the ledger.
 fn fused(device: &Device, seed: u64, smooth: bool) -> tightrope::Result<Vec<Vec<f32>>> {
     let results = results(&Program::new(device, seed, smooth, 0.0), smooth);
-    let step = results.iter().fold(Step::new(device), Step::output);
+    // The gradients are added to parameters, so that updates in place are covered too.
+    let zeros = |result: &Tensor| Param::new(Tensor::from_fn(device, result.shape(), |_| 0.0));
+    let (last, gradients) = results.split_last().unwrap();
+    let params: Vec<Param> = gradients.iter().map(zeros).collect();
+    let updates = params.iter().zip(gradients);
+    let step = updates.fold(Step::new(device).output(last), |step, (param, gradient)| {
+        step.update(param, gradient + param)
+    });
     let planned = step.plan()?.peak_bytes();
     let outputs = step.run()?;
     assert_eq!(device.memory().peak_bytes, planned, "seed {seed}");
-    Ok(outputs.iter().map(values).collect())
+    Ok(params.iter().map(Param::tensor).chain(outputs).map(|tensor| values(&tensor)).collect())
 }
 
 /// Runs with room to spare, with the least, and with a random amount between.

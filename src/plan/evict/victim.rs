@@ -3,6 +3,7 @@
 use std::cmp::Reverse;
 
 use super::Walk;
+use crate::plan::program::Home;
 use crate::plan::split::PieceId;
 
 /// How many missing ancestors are priced before a piece is taken to be as dear as the whole step.
@@ -63,6 +64,11 @@ impl Walk<'_> {
         recomputing: impl FnOnce(&mut Self) -> f64,
     ) -> Option<(f64, Way)> {
         let (bytes, in_tier) = (self.bytes(piece), self.pieces[piece].in_tier);
+        // In the tier, half an update would overwrite what its other half has yet to read.
+        let home = self.program.values[self.lineage.tiling.pieces[piece].value].home;
+        if self.pieces[piece].unwritten > 0 && matches!(home, Home::Updated(_)) {
+            return None;
+        }
         let offload = self.tier.map(|tier| {
             let storing = if in_tier { 0.0 } else { tier.seconds(bytes, false) };
             (storing + tier.seconds(bytes, true), Way::Offload)

@@ -57,7 +57,7 @@ pub(super) fn fuse(simplified: &Simplified, limits: &Limits) -> Result<Program, 
             dtype: node.dtype,
             home,
             transient: simplified.transient.contains(&id),
-            hint: simplified.hints.get(&id).copied().filter(|_| home == Home::Arena),
+            hint: simplified.hints.get(&id).copied(),
             streamed: false,
             origin: simplified.origins[id],
         });
