@@ -1,8 +1,8 @@
 //! Train in the memory you have.
 //!
 //! Write plain tensor code and name a byte budget. tightrope plans each whole step (forward,
-//! backward and update) before it runs any of it, fusing, splitting and recomputing until the step
-//! fits. The peak is known to the byte beforehand, and a step that cannot fit is refused before it
+//! backward and update) before it runs any of it, fusing, splitting, recomputing and offloading
+//! until the step fits. The peak is known to the byte beforehand, and a step that cannot fit is refused before it
 //! changes anything.
 //!
 //! ```
