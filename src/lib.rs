@@ -34,6 +34,7 @@ pub mod optim;
 mod plan;
 mod runtime;
 mod tensor;
+pub mod trace;
 
 pub use bytes::Bytes;
 pub use device::{DeviceKind, Offload};

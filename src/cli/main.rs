@@ -6,6 +6,7 @@ mod finetune;
 mod hub;
 mod options;
 mod output;
+mod traces;
 mod workloads;
 
 use std::process::ExitCode;
@@ -37,6 +38,8 @@ enum Command {
     Finetune(finetune::Finetune),
     /// Measure the time and memory of a benchmark workload
     Bench(bench::Bench),
+    #[command(flatten)]
+    Traces(traces::Command),
 }
 
 fn main() -> ExitCode {
@@ -46,6 +49,7 @@ fn main() -> ExitCode {
         Command::Devices => devices(output),
         Command::Finetune(finetune) => finetune.run(output),
         Command::Bench(bench) => bench.run(output),
+        Command::Traces(command) => command.run(output),
     };
     let Err(error) = outcome else { return ExitCode::SUCCESS };
     output.note(format_args!("error: {error}"));

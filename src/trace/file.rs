@@ -1,0 +1,156 @@
+//! The JSON form of a trace.
+
+use std::fs::File;
+use std::io::{BufWriter, Read, Write};
+use std::path::Path;
+
+use serde::{Deserialize, Serialize};
+
+use super::Trace;
+use crate::{Bytes, Error, ErrorKind, Result};
+
+const FORMAT: &str = "tightrope-trace";
+const VERSION: u64 = 1;
+
+/// Several million events. A browser cannot hold a much longer string.
+const MAX_FILE_BYTES: u64 = 500 << 20;
+
+/// The most bytes in all tables, so that sums cannot overflow.
+const MAX_TOTAL_BYTES: u64 = 1 << 62;
+
+#[derive(Serialize)]
+struct Versioned<'a> {
+    format: &'static str,
+    version: u64,
+    #[serde(flatten)]
+    trace: &'a Trace,
+}
+
+#[derive(Deserialize)]
+struct Header {
+    format: Option<String>,
+    version: Option<u64>,
+}
+
+impl Trace {
+    /// Writes the trace as JSON.
+    pub fn write(&self, writer: impl Write) -> Result<()> {
+        write_json(writer, &Versioned { format: FORMAT, version: VERSION, trace: self })
+    }
+
+    /// Writes the trace to a JSON file. A failure leaves an earlier file as it was.
+    pub fn save(&self, path: impl AsRef<Path>) -> Result<()> {
+        replace_file(path.as_ref(), |file| self.write(file))
+    }
+
+    /// Reads a trace's JSON, of this version or an earlier one.
+    ///
+    /// # Errors
+    /// [`ErrorKind::InvalidInput`] if it is cut short, is something else, or contradicts itself.
+    pub fn from_json(json: &[u8]) -> Result<Self> {
+        let json = json.strip_prefix("\u{feff}".as_bytes()).unwrap_or(json);
+        let malformed = |error: serde_json::Error| {
+            Error::invalid(match error.is_eof() {
+                true => format!("the trace is cut short: {error}"),
+                false => format!("this is not a tightrope trace: {error}"),
+            })
+        };
+        let header: Header = serde_json::from_slice(json).map_err(malformed)?;
+        let problem = match (header.format.as_deref(), header.version) {
+            (Some(FORMAT), Some(1..=VERSION)) => {
+                let trace: Self = serde_json::from_slice(json).map_err(malformed)?;
+                return trace.validate().map(|()| trace);
+            }
+            (Some(FORMAT), Some(version @ 1..)) => format!(
+                "the trace has version {version}, and this tightrope reads up to {VERSION}; upgrade it"
+            ),
+            (Some(FORMAT), _) => "the trace has no valid `version`".to_owned(),
+            _ => format!("this is not a tightrope trace: its `format` is not \"{FORMAT}\""),
+        };
+        Err(Error::invalid(problem))
+    }
+
+    /// Reads a file that [`save`](Self::save) wrote, of at most 500 MiB.
+    pub fn open(path: impl AsRef<Path>) -> Result<Self> {
+        let (path, mut json) = (path.as_ref(), Vec::new());
+        let about = |kind, cause: &dyn std::fmt::Display| {
+            Error::new(kind, format!("{}: {cause}", path.display()))
+        };
+        let unreadable = |error: std::io::Error| about(ErrorKind::Io, &error);
+        let file = File::open(path).map_err(unreadable)?;
+        let stated = file.metadata().map_err(unreadable)?.len();
+        if stated <= MAX_FILE_BYTES {
+            file.take(MAX_FILE_BYTES + 1).read_to_end(&mut json).map_err(unreadable)?;
+        }
+        if stated.max(json.len() as u64) > MAX_FILE_BYTES {
+            let cause = format!("a trace may be at most {}", Bytes::new(MAX_FILE_BYTES));
+            return Err(about(ErrorKind::TooLarge, &cause));
+        }
+        Self::from_json(&json).map_err(|error| about(error.kind(), &error))
+    }
+
+    /// Checks all that the other methods rely on.
+    pub(crate) fn validate(&self) -> Result<()> {
+        fn each<T>(name: &str, rows: &[T], is_valid: impl Fn(usize, &T) -> bool) -> Result<()> {
+            match rows.iter().enumerate().position(|(at, row)| !is_valid(at, row)) {
+                None => Ok(()),
+                Some(at) => Err(Error::invalid(format!(
+                    "the trace is damaged: entry {at} of `{name}` points outside the trace"
+                ))),
+            }
+        }
+        let within = |index: Option<usize>, len: usize| index.is_none_or(|index| index < len);
+        let is_span = |start: usize, end: usize| start <= end && end <= self.moments();
+        let (sites, operators) = (self.sites.len(), self.operators.len());
+        each("sites", &self.sites, |at, site| within(site.caller, at))?;
+        each("operators", &self.operators, |_, operator| operator.site < sites)?;
+        each("kernels", &self.kernels, |_, k| k.operators.iter().all(|&id| id < operators))?;
+        each("steps", &self.steps, |_, step| step.site < sites && is_span(step.start, step.end))?;
+        each("segments", &self.segments, |_, segment| is_span(segment.start, segment.end))?;
+        each("values", &self.values, |_, value| {
+            within(value.site, sites)
+                && value.uses.iter().all(|u| u.operator < operators && u.last < self.moments())
+        })?;
+        each("events", &self.events, |at, event| {
+            within(event.kernel, self.kernels.len())
+                && within(event.buffer, self.buffers.len())
+                && within(event.site, sites)
+                && event.end.is_none_or(|end| is_span(at + 1, end))
+        })?;
+        each("buffers", &self.buffers, |_, buffer| {
+            let room = self.segments.get(buffer.segment).map(|segment| segment.bytes);
+            buffer.value < self.values.len()
+                && is_span(buffer.start, buffer.end)
+                && room.is_some_and(|room| buffer.offset.saturating_add(buffer.bytes) <= room)
+        })?;
+        let sizes =
+            self.segments.iter().map(|s| s.bytes).chain(self.buffers.iter().map(|b| b.bytes));
+        if sizes.fold(0, u64::saturating_add) > MAX_TOTAL_BYTES {
+            return Err(Error::invalid("the trace is damaged: its sizes are impossibly large"));
+        }
+        Ok(())
+    }
+}
+
+pub(super) fn write_json(writer: impl Write, value: &impl Serialize) -> Result<()> {
+    let mut writer = BufWriter::new(writer);
+    (serde_json::to_writer(&mut writer, value).map_err(std::io::Error::from))
+        .and_then(|()| writer.flush())
+        .map_err(|error| Error::new(ErrorKind::Io, format!("cannot write the trace: {error}")))
+}
+
+/// Writes beside `path`, and then renames. A pipe or a device is written to as it is.
+pub(super) fn replace_file(path: &Path, write: impl FnOnce(&File) -> Result<()>) -> Result<()> {
+    let failed = |error: std::io::Error| {
+        Error::new(ErrorKind::Io, format!("cannot write {}: {error}", path.display()))
+    };
+    if path.metadata().is_ok_and(|metadata| !metadata.is_file()) {
+        return write(&File::create(path).map_err(failed)?);
+    }
+    let path = path.canonicalize().unwrap_or_else(|_| path.to_owned());
+    let create = |name: &Path| File::create_new(name);
+    let draft = tempfile::Builder::new().make_in(path.parent().unwrap_or(&path), create);
+    let draft = draft.map_err(failed)?;
+    write(draft.as_file())?;
+    draft.persist(&path).map(drop).map_err(|error| failed(error.error))
+}
