@@ -5,7 +5,7 @@ use std::time::Instant;
 
 use clap::Args;
 use serde_json::json;
-use tightrope::models::{Gpt2, Gpt2Config};
+use tightrope::models::LanguageModel;
 use tightrope::optim::AdamW;
 use tightrope::{Bytes, Device, Plan, Result, Tensor};
 
@@ -24,7 +24,7 @@ pub struct Finetune {
     #[arg(long, value_name = "FILE")]
     text: PathBuf,
 
-    /// A GPT-2 model: a Hugging Face ID, or a folder with config.json, tokenizer.json and model.safetensors
+    /// A Llama or GPT-2 model: a Hugging Face ID, or a folder with config.json, tokenizer.json and model.safetensors
     #[arg(long, value_name = "ID|DIR", default_value = "distilbert/distilgpt2")]
     model: String,
 
@@ -77,14 +77,10 @@ impl Finetune {
         let text = corpus::read_text(&self.text)?;
         let device = self.device.open()?;
         let files = ModelFiles::new(&self.model)?;
-        let config = self.dropout.into_iter().fold(files.config(output)?, Gpt2Config::with_dropout);
-        let model = Gpt2::new(&device, config)?;
-        let seq = self.seq(model.config())?;
-        let tokens = corpus::tokenize(
-            &text,
-            &files.path("tokenizer.json", output)?,
-            model.config().vocab_size,
-        )?;
+        let model = LanguageModel::from_json(&device, &files.config(output)?, self.dropout)?;
+        let seq = self.seq(model.context())?;
+        let tokens =
+            corpus::tokenize(&text, &files.path("tokenizer.json", output)?, model.vocab_size())?;
         drop(text);
         let corpus = Corpus::new(tokens, self.batch, seq, &self.text)?;
         let steps = self.steps.unwrap_or((corpus.batches_per_epoch() / self.accumulate).max(1));
@@ -130,7 +126,7 @@ impl Finetune {
     }
 
     /// One batch's share of a step's loss.
-    fn loss(&self, model: &Gpt2, x: &Tensor, y: &Tensor) -> Tensor {
+    fn loss(&self, model: &LanguageModel, x: &Tensor, y: &Tensor) -> Tensor {
         model.loss(x, y) / self.accumulate as f64
     }
 
@@ -143,8 +139,7 @@ impl Finetune {
         Ok(vec![(accumulate, self.accumulate as u64), (apply, 1)])
     }
 
-    fn seq(&self, config: &Gpt2Config) -> Result<usize> {
-        let context = config.n_positions;
+    fn seq(&self, context: usize) -> Result<usize> {
         match self.seq {
             Some(seq) if seq > context => Err(invalid(format!(
                 "--seq {seq} is longer than the model's context of {context} tokens"
@@ -156,7 +151,7 @@ impl Finetune {
 
 struct Training {
     device: Device,
-    model: Gpt2,
+    model: LanguageModel,
     optimizer: AdamW,
     corpus: Corpus,
     steps: usize,

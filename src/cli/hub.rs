@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use hf_hub::{HFClientSync, HFError};
 use tightrope::io::Safetensors;
-use tightrope::models::Gpt2Config;
+
 use tightrope::{Error, ErrorKind, Result};
 
 use crate::output::Output;
@@ -32,11 +32,9 @@ impl ModelFiles {
         }
     }
 
-    pub fn config(&self, output: Output) -> Result<Gpt2Config> {
+    pub fn config(&self, output: Output) -> Result<String> {
         let path = self.path("config.json", output)?;
-        Gpt2Config::from_json(
-            &std::fs::read_to_string(&path).map_err(|error| unreadable(&path, error))?,
-        )
+        std::fs::read_to_string(&path).map_err(|error| unreadable(&path, error))
     }
 
     pub fn weights(&self, output: Output) -> Result<Safetensors> {

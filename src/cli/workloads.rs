@@ -3,7 +3,7 @@
 //! `benches/torch_baseline.py` has the same ones in PyTorch, with the same inputs.
 
 use clap::ValueEnum;
-use tightrope::models::Gpt2;
+use tightrope::models::{LanguageModel, ResNet, ResNetConfig};
 use tightrope::nn::{BatchNorm, Conv1d};
 use tightrope::optim::{AdamW, Sgd};
 use tightrope::{Conv, Device, Result, Tensor, module};
@@ -23,8 +23,12 @@ pub enum Name {
     OffloadMul,
     /// Training a dense-residual speech model with SGD
     Jasper,
+    /// Fine-tuning ResNet-18 with SGD on 32 images
+    Resnet18,
     /// Fine-tuning distilgpt2 with AdamW on 4 × 512 tokens
     Gpt2,
+    /// Fine-tuning SmolLM2-135M with AdamW on 1 × 1,024 tokens
+    Smollm2,
 }
 
 pub struct Workload {
@@ -50,7 +54,11 @@ impl Name {
             Self::GatherMulSum => gather_mul_sum(device),
             Self::OffloadMul => offload_mul(device),
             Self::Jasper => jasper(device),
-            Self::Gpt2 => gpt2(device, output)?,
+            Self::Resnet18 => resnet18(device, output)?,
+            Self::Gpt2 => language_model(device, "distilbert/distilgpt2", [4, 512], output)?,
+            Self::Smollm2 => {
+                language_model(device, "HuggingFaceTB/SmolLM2-135M-Instruct", [1, 1024], output)?
+            }
         })
     }
 }
@@ -177,12 +185,30 @@ fn jasper(device: &Device) -> Workload {
     }
 }
 
-fn gpt2(device: &Device, output: Output) -> Result<Workload> {
-    let files = ModelFiles::new("distilbert/distilgpt2")?;
-    let model = Gpt2::new(device, files.config(output)?.with_dropout(0.0))?;
+fn resnet18(device: &Device, output: Output) -> Result<Workload> {
+    let files = ModelFiles::new("timm/resnet18.a1_in1k")?;
+    let model = ResNet::new(device, &ResNetConfig::from_json(&files.config(output)?)?)?;
     model.load(&files.weights(output)?)?;
-    let vocabulary = model.config().vocab_size as f64;
-    let tokens = Tensor::from_fn(device, [4, 512], move |at| (uniform(1, at) * vocabulary) as i32);
+    let images =
+        Tensor::from_fn(device, [32, 3, 224, 224], |at| (uniform(1, at) * 2.0 - 1.0) as f32);
+    let labels = Tensor::from_fn(device, [32], |at| (uniform(2, at) * 1000.0) as i32);
+    Ok(Workload {
+        backward: Backward::Sgd(Sgd::new(&model).lr(0.01).momentum(0.9)),
+        loss: Box::new(move || model.forward(&images).cross_entropy(&labels)),
+    })
+}
+
+fn language_model(
+    device: &Device,
+    id: &str,
+    batch: [usize; 2],
+    output: Output,
+) -> Result<Workload> {
+    let files = ModelFiles::new(id)?;
+    let model = LanguageModel::from_json(device, &files.config(output)?, Some(0.0))?;
+    model.load(&files.weights(output)?)?;
+    let vocabulary = model.vocab_size() as f64;
+    let tokens = Tensor::from_fn(device, batch, move |at| (uniform(1, at) * vocabulary) as i32);
     Ok(Workload {
         backward: Backward::AdamW(AdamW::new(&model).lr(5e-5)),
         // The last position has no next token, so its target is the ignored one.

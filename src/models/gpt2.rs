@@ -1,29 +1,26 @@
-//! GPT-2, with the parameter names of its Hugging Face checkpoints.
+//! GPT-2.
 
-use serde::Deserialize;
+use serde_json::json;
 
+use super::config::{Fields, check_divides, check_fractions, check_sizes};
+use super::decoder::{self, Past};
 use crate::io::Safetensors;
-use crate::nn::{Embedding, LayerNorm};
-use crate::{Attention, Device, Error, ErrorKind, Param, Result, Tensor, module};
+use crate::nn::{Dropout, Embedding, Init, KvCache, LayerNorm, Linear};
+use crate::{Device, Result, Tensor, module};
 
 /// The settings of a [`Gpt2`], named as in `config.json`.
-#[derive(Clone, Debug, Deserialize)]
-#[serde(default)]
+#[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Gpt2Config {
     /// The number of tokens.
     pub vocab_size: usize,
     /// The longest sequence.
-    #[serde(alias = "max_position_embeddings")]
     pub n_positions: usize,
     /// The width of the residual stream.
-    #[serde(alias = "hidden_size")]
     pub n_embd: usize,
     /// The number of blocks.
-    #[serde(alias = "num_hidden_layers")]
     pub n_layer: usize,
     /// The number of attention heads.
-    #[serde(alias = "num_attention_heads")]
     pub n_head: usize,
     /// The width inside the feed-forward layers. The default is four times `n_embd`.
     pub n_inner: Option<usize>,
@@ -55,40 +52,34 @@ impl Default for Gpt2Config {
     }
 }
 
-fn unsupported(problem: String) -> Error {
-    Error::new(ErrorKind::InvalidInput, format!("the model's config {problem}"))
-}
-
 impl Gpt2Config {
     /// Reads a `config.json`.
     ///
     /// # Errors
     /// If it is malformed, or asks for an architecture or an option that this model does not have.
     pub fn from_json(text: &str) -> Result<Self> {
-        use serde_json::{Value, json};
-        let malformed = |error| unsupported(format!("is malformed: {error}"));
-        let fields: serde_json::Map<String, Value> =
-            serde_json::from_str(text.trim_start_matches('\u{feff}')).map_err(malformed)?;
-        let supported = [
-            ("model_type", vec![json!("gpt2")]),
-            (
-                "activation_function",
-                vec![json!("gelu_new"), json!("gelu_pytorch_tanh"), json!("gelu_fast")],
-            ),
-            ("tie_word_embeddings", vec![json!(true)]),
-            ("scale_attn_weights", vec![json!(true)]),
-            ("scale_attn_by_inverse_layer_idx", vec![json!(false)]),
-            ("add_cross_attention", vec![json!(false)]),
-        ];
-        for (name, values) in supported {
-            if let Some(value) = fields.get(name).filter(|value| !values.contains(value)) {
-                return Err(unsupported(format!(
-                    "has `{name}` {value}, but only {} is supported",
-                    values[0]
-                )));
-            }
-        }
-        let config: Self = serde_json::from_value(fields.into()).map_err(malformed)?;
+        let fields = Fields::parse(text)?;
+        fields.expect_transformer("gpt2", ["GPT2LMHeadModel", "GPT2Model"])?;
+        let tanh_forms = ["gelu_new", "gelu_pytorch_tanh", "gelu_fast"];
+        fields.allow("activation_function", &tanh_forms.map(|name| json!(name)))?;
+        fields.allow("tie_word_embeddings", &[json!(true)])?;
+        fields.allow("scale_attn_weights", &[json!(true)])?;
+        fields.allow("scale_attn_by_inverse_layer_idx", &[json!(false)])?;
+
+        let default = Self::default();
+        let size = |name, alias, default| fields.or(alias, fields.or(name, default)?);
+        let config = Self {
+            vocab_size: fields.or("vocab_size", default.vocab_size)?,
+            n_positions: size("n_positions", "max_position_embeddings", default.n_positions)?,
+            n_embd: size("n_embd", "hidden_size", default.n_embd)?,
+            n_layer: size("n_layer", "num_hidden_layers", default.n_layer)?,
+            n_head: size("n_head", "num_attention_heads", default.n_head)?,
+            n_inner: fields.get("n_inner")?,
+            layer_norm_epsilon: fields.or("layer_norm_epsilon", default.layer_norm_epsilon)?,
+            embd_pdrop: fields.or("embd_pdrop", default.embd_pdrop)?,
+            attn_pdrop: fields.or("attn_pdrop", default.attn_pdrop)?,
+            resid_pdrop: fields.or("resid_pdrop", default.resid_pdrop)?,
+        };
         config.validate().map(|()| config)
     }
 
@@ -99,56 +90,35 @@ impl Gpt2Config {
     }
 
     fn validate(&self) -> Result<()> {
-        let sizes = [
+        check_sizes(&[
             ("vocab_size", self.vocab_size, 1 << 24),
             ("n_positions", self.n_positions, 1 << 24),
             ("n_embd", self.n_embd, 1 << 20),
             ("n_inner", self.n_inner.unwrap_or(1), 1 << 22),
             ("n_head", self.n_head, self.n_embd),
             ("n_layer", self.n_layer, 1 << 12),
-        ];
-        if let Some((name, size, most)) =
-            sizes.iter().find(|(_, size, most)| !(1..=*most).contains(size))
-        {
-            return Err(unsupported(format!("has `{name}` {size}, which is not from 1 to {most}")));
-        }
-        if self.layer_norm_epsilon < 0.0 {
-            return Err(unsupported(format!(
-                "has a negative `layer_norm_epsilon`, {}",
-                self.layer_norm_epsilon
-            )));
-        }
-        if !self.n_embd.is_multiple_of(self.n_head) {
-            return Err(unsupported(format!(
-                "has {} heads, which do not divide {}",
-                self.n_head, self.n_embd
-            )));
-        }
-        match [self.embd_pdrop, self.attn_pdrop, self.resid_pdrop]
-            .iter()
-            .find(|p| !(0.0..=1.0).contains(*p))
-        {
-            Some(p) => {
-                Err(unsupported(format!("has a dropout of {p}, which is not a probability")))
-            }
-            None => Ok(()),
-        }
+        ])?;
+        check_divides(("n_head", self.n_head), ("n_embd", self.n_embd))?;
+        check_fractions(&[
+            ("layer_norm_epsilon", self.layer_norm_epsilon),
+            ("embd_pdrop", self.embd_pdrop),
+            ("attn_pdrop", self.attn_pdrop),
+            ("resid_pdrop", self.resid_pdrop),
+        ])
     }
 }
+
+const INIT: Init = Init::Normal(0.02);
 
 /// The GPT-2 language model. Its output layer is its token embedding.
 #[derive(Debug)]
 pub struct Gpt2 {
     config: Gpt2Config,
-    wte: Embedding,
-    wpe: Embedding,
-    h: Vec<Block>,
-    ln_f: LayerNorm,
+    transformer: Transformer,
+    lm_head: Linear,
 }
 
-module!(Gpt2 { wte, wpe, h, ln_f });
-
-const INITIAL_DEVIATION: f64 = 0.02;
+module!(Gpt2 { transformer, lm_head });
 
 impl Gpt2 {
     /// A model with random weights. They take no memory or time until a step needs them.
@@ -159,16 +129,18 @@ impl Gpt2 {
         config.validate()?;
         let embedding = |rows: usize| {
             let table = Embedding::new(device, rows, config.n_embd);
-            table.weight.set(Tensor::randn(device, [rows, config.n_embd]) * INITIAL_DEVIATION);
+            INIT.apply(&table.weight);
             table
         };
-        Ok(Self {
+        let transformer = Transformer {
             wte: embedding(config.vocab_size),
             wpe: embedding(config.n_positions),
+            drop: Dropout::new(config.embd_pdrop),
             h: (0..config.n_layer).map(|_| Block::new(device, &config)).collect(),
             ln_f: LayerNorm::new(device, config.n_embd).with_eps(config.layer_norm_epsilon),
-            config,
-        })
+        };
+        let lm_head = Linear::from_weight(transformer.wte.weight.clone());
+        Ok(Self { config, transformer, lm_head })
     }
 
     /// Takes the weights of a Hugging Face checkpoint.
@@ -176,14 +148,9 @@ impl Gpt2 {
     /// # Errors
     /// If the file and the config describe different models.
     pub fn load(&self, weights: &Safetensors) -> Result<()> {
-        let prefix = if weights.contains("transformer.wte.weight") { "transformer." } else { "" };
-        if weights.contains(&format!("{prefix}h.{}.ln_1.weight", self.h.len())) {
-            return Err(unsupported(format!(
-                "has {} layers, but its weights have more",
-                self.h.len()
-            )));
-        }
-        weights.load_into(self, prefix)
+        let absent = if weights.contains("wpe.weight") { "transformer." } else { "" };
+        let is_mask = |name: &str| name.ends_with(".attn.bias") || name.ends_with(".masked_bias");
+        weights.load_all(self, |path| path.strip_prefix(absent).unwrap_or(path).to_owned(), is_mask)
     }
 
     /// The model's settings.
@@ -195,104 +162,118 @@ impl Gpt2 {
     ///
     /// # Panics
     /// If the length is more than `n_positions`.
+    #[track_caller]
     pub fn forward(&self, tokens: &Tensor) -> Tensor {
-        let positions = self.wpe.weight.tensor().narrow(0, 0, tokens.size(1));
-        let mut x = (self.wte.forward(tokens) + positions).dropout(self.config.embd_pdrop);
-        for block in &self.h {
-            x = block.forward(&x, &self.config);
-        }
-        self.ln_f.forward(&x).matmul(self.wte.weight.tensor().t())
+        self.logits(&self.hidden(tokens, None))
     }
 
     /// The mean cross-entropy of predicting `targets` from `tokens`, both `[batch, length]`.
+    #[track_caller]
     pub fn loss(&self, tokens: &Tensor, targets: &Tensor) -> Tensor {
-        self.forward(tokens).flatten(0, 1).cross_entropy(&targets.flatten(0, 1))
+        decoder::cross_entropy(&self.forward(tokens), targets)
+    }
+
+    pub(super) fn hidden(&self, tokens: &Tensor, mut cache: Option<&mut KvCache>) -> Tensor {
+        let Transformer { wte, wpe, drop, h, ln_f } = &self.transformer;
+        let positions = decoder::positions(tokens, cache.as_deref(), self.config.n_positions);
+        let placed = match cache {
+            // As an index, the position is no part of the plan, so every token has the same one.
+            Some(_) => {
+                let range = positions.start as i32..positions.end as i32;
+                wpe.forward(&Tensor::arange(tokens.device(), range))
+            }
+            None => wpe.weight.tensor().narrow(0, 0, positions.end),
+        };
+        let mut x = drop.forward(&(wte.forward(tokens) + placed));
+        for (layer, block) in h.iter().enumerate() {
+            x = block.forward(&x, cache.as_deref_mut().map(|cache| (cache, layer)));
+        }
+        ln_f.forward(&x)
+    }
+
+    pub(super) fn logits(&self, hidden: &Tensor) -> Tensor {
+        self.lm_head.forward(hidden)
     }
 }
 
-#[derive(Debug)]
-struct Block {
-    ln_1: LayerNorm,
-    attn: SelfAttention,
-    ln_2: LayerNorm,
-    mlp: FeedForward,
+module! {
+    #[derive(Debug)]
+    struct Transformer {
+        wte: Embedding,
+        wpe: Embedding,
+        drop: Dropout,
+        h: Vec<Block>,
+        ln_f: LayerNorm,
+    }
 }
 
-module!(Block { ln_1, attn, ln_2, mlp });
+module! {
+    #[derive(Debug)]
+    struct Block {
+        ln_1: LayerNorm,
+        attn: SelfAttention,
+        ln_2: LayerNorm,
+        mlp: FeedForward,
+        dropout: Dropout,
+    }
+}
 
 impl Block {
     fn new(device: &Device, config: &Gpt2Config) -> Self {
         let (width, inner) = (config.n_embd, config.n_inner.unwrap_or(4 * config.n_embd));
         let norm = || LayerNorm::new(device, width).with_eps(config.layer_norm_epsilon);
-        let projection = |inputs, outputs| Projection::new(device, inputs, outputs);
+        let linear = |inputs, outputs| {
+            Linear::transposed(INIT.param(device, [inputs, outputs]))
+                .with_bias(Init::Constant(0.0).param(device, [outputs]))
+        };
         Self {
             ln_1: norm(),
             attn: SelfAttention {
-                c_attn: projection(width, 3 * width),
-                c_proj: projection(width, width),
+                c_attn: linear(width, 3 * width),
+                c_proj: linear(width, width),
+                dropout: Dropout::new(config.attn_pdrop),
+                heads: config.n_head,
             },
             ln_2: norm(),
-            mlp: FeedForward { c_fc: projection(width, inner), c_proj: projection(inner, width) },
+            mlp: FeedForward { c_fc: linear(width, inner), c_proj: linear(inner, width) },
+            dropout: Dropout::new(config.resid_pdrop),
         }
     }
 
-    fn forward(&self, x: &Tensor, config: &Gpt2Config) -> Tensor {
-        let x = x + self.attn.forward(&self.ln_1.forward(x), config).dropout(config.resid_pdrop);
-        &x + self.mlp.forward(&self.ln_2.forward(&x)).dropout(config.resid_pdrop)
+    fn forward(&self, x: &Tensor, past: Past) -> Tensor {
+        let x = x + self.dropout.forward(&self.attn.forward(&self.ln_1.forward(x), past));
+        &x + self.dropout.forward(&self.mlp.forward(&self.ln_2.forward(&x)))
     }
 }
 
-#[derive(Debug)]
-struct SelfAttention {
-    c_attn: Projection,
-    c_proj: Projection,
+module! {
+    #[derive(Debug)]
+    struct SelfAttention {
+        c_attn: Linear,
+        c_proj: Linear,
+        dropout: Dropout,
+        heads: usize,
+    }
 }
-
-module!(SelfAttention { c_attn, c_proj });
 
 impl SelfAttention {
-    fn forward(&self, x: &Tensor, config: &Gpt2Config) -> Tensor {
-        let heads = [x.size(0), x.size(1), config.n_head, config.n_embd / config.n_head];
-        let [q, k, v] =
-            self.c_attn.forward(x).chunk(-1).map(|part| part.reshape(heads).transpose(1, 2));
-        let mixed = q.attention(&k, &v, Attention::new().causal(true).dropout(config.attn_pdrop));
-        self.c_proj.forward(&mixed.transpose(1, 2).flatten(2, 3))
+    fn forward(&self, x: &Tensor, past: Past) -> Tensor {
+        let heads = [x.size(0), x.size(1), self.heads, x.size(2) / self.heads];
+        let projected = self.c_attn.forward(x).chunk(-1).map(|part| part.reshape(heads));
+        self.c_proj.forward(&decoder::attend(projected, &self.dropout, past))
     }
 }
 
-#[derive(Debug)]
-struct FeedForward {
-    c_fc: Projection,
-    c_proj: Projection,
+module! {
+    #[derive(Debug)]
+    struct FeedForward {
+        c_fc: Linear,
+        c_proj: Linear,
+    }
 }
-
-module!(FeedForward { c_fc, c_proj });
 
 impl FeedForward {
     fn forward(&self, x: &Tensor) -> Tensor {
         self.c_proj.forward(&self.c_fc.forward(x).gelu_tanh())
-    }
-}
-
-/// A linear layer whose weight is `[inputs, outputs]`, as the checkpoints store it.
-#[derive(Debug)]
-struct Projection {
-    weight: Param,
-    bias: Param,
-}
-
-module!(Projection { weight, bias });
-
-impl Projection {
-    fn new(device: &Device, inputs: usize, outputs: usize) -> Self {
-        Self {
-            weight: Param::new(Tensor::randn(device, [inputs, outputs]) * INITIAL_DEVIATION),
-            bias: Param::new(Tensor::zeros(device, [outputs])),
-        }
-    }
-
-    #[track_caller]
-    fn forward(&self, x: &Tensor) -> Tensor {
-        x.matmul(&self.weight) + &self.bias
     }
 }

@@ -1,10 +1,12 @@
 //! Batch normalisation, with running statistics.
 
-use crate::{Device, Param, Tensor, module};
+use super::norms::along_channels;
+use super::{Mode, Module, Visitor};
+use crate::{Device, Param, Tensor};
 
-/// Normalises each channel of `[N, C, ..]`, then scales and shifts it.
+/// Normalises each channel of `[N, C, ..]`, then scales and shifts it. It uses the batch's own
+/// statistics in training, and the running ones after [`Module::eval`].
 #[derive(Clone, Debug)]
-#[non_exhaustive]
 pub struct BatchNorm {
     /// `[C]`.
     pub weight: Param,
@@ -18,11 +20,18 @@ pub struct BatchNorm {
     pub eps: f64,
     /// How far each step moves the running statistics toward the batch's.
     pub momentum: f64,
-    /// Whether to normalise by the batch's own statistics, rather than by the running ones.
-    pub training: bool,
+    mode: Mode,
 }
 
-module!(BatchNorm { weight, bias, running_mean, running_var });
+impl Module for BatchNorm {
+    fn visit(&self, visitor: &mut Visitor) {
+        visitor.child("weight", &self.weight);
+        visitor.child("bias", &self.bias);
+        visitor.buffer("running_mean", &self.running_mean);
+        visitor.buffer("running_var", &self.running_var);
+        visitor.child("mode", &self.mode);
+    }
+}
 
 impl BatchNorm {
     /// A layer in training mode, with an `eps` of 1e-5 and a momentum of 0.1.
@@ -33,7 +42,15 @@ impl BatchNorm {
         running_mean.set_trainable(false);
         running_var.set_trainable(false);
         let (weight, bias) = (Param::new(ones), Param::new(zeros));
-        Self { weight, bias, running_mean, running_var, eps: 1e-5, momentum: 0.1, training: true }
+        Self {
+            weight,
+            bias,
+            running_mean,
+            running_var,
+            eps: 1e-5,
+            momentum: 0.1,
+            mode: Mode::default(),
+        }
     }
 
     /// Maps `[N, C, ..]` to the same shape. In training, an optimizer's step that uses the result
@@ -50,7 +67,7 @@ impl BatchNorm {
     /// The mean and the variance, each `[C]`, that [`forward`](Self::forward) normalises `x` by.
     #[track_caller]
     pub fn statistics(&self, x: &Tensor) -> [Tensor; 2] {
-        if !self.training {
+        if !self.mode.is_training() {
             return [self.running_mean.tensor(), self.running_var.tensor()];
         }
         let count = x.numel() / x.size(1).max(1);
@@ -91,9 +108,4 @@ impl BatchNorm {
         (y - along_channels(&self.bias.tensor(), y)) * along_channels(&scale, y)
             + along_channels(mean, y)
     }
-}
-
-#[track_caller]
-fn along_channels(vector: &Tensor, of: &Tensor) -> Tensor {
-    vector.reshape([vec![of.size(1)], vec![1; of.rank() - 2]].concat())
 }

@@ -1,7 +1,6 @@
 //! Convolution layers.
 
-use super::layers::uniform;
-use super::{Module, Visitor};
+use super::{Init, Module, Visitor};
 use crate::{Conv, Device, Param, Tensor};
 
 /// A convolution over `AXES` spatial axes.
@@ -49,10 +48,10 @@ impl<const AXES: usize> Convolution<AXES> {
             "conv: {groups} groups do not divide {inputs} inputs and {outputs} outputs"
         );
         let shape = [&[outputs, inputs / groups], &size[..]].concat();
-        let fan_in = shape[1..].iter().product();
+        let init = Init::for_fan_in(shape[1..].iter().product());
         Self {
-            weight: uniform(device, &shape, fan_in),
-            bias: Some(uniform(device, &[outputs], fan_in)),
+            weight: init.param(device, &shape),
+            bias: Some(init.param(device, [outputs])),
             options,
         }
     }

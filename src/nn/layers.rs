@@ -1,34 +1,55 @@
-//! The basic layers. Their shapes and initial values are PyTorch's.
+//! The basic layers.
 
-use crate::{Device, Param, Tensor, module};
+use std::sync::{Arc, OnceLock};
 
-/// A parameter that is uniform within `±1 / sqrt(fan_in)`.
-#[track_caller]
-pub(super) fn uniform(device: &Device, shape: &[usize], fan_in: usize) -> Param {
-    let bound = (fan_in.max(1) as f64).powf(-0.5);
-    Param::new(Tensor::rand(device, shape) * (2.0 * bound) - bound)
-}
+use super::lora::Adapter;
+use super::{Init, Mode, Module, Part, Visitor};
+use crate::{DType, Device, Param, Tensor, module};
 
-/// `x Wᵀ + b` over the last axis.
+/// `x Wᵀ + b` over the last axis. A [`Lora`](super::Lora) can add an adapter to it.
 #[derive(Clone, Debug)]
-#[non_exhaustive]
 pub struct Linear {
-    /// `[outputs, inputs]`.
+    /// `[outputs, inputs]`, unless the layer is [`transposed`](Self::transposed).
     pub weight: Param,
     /// `[outputs]`.
     pub bias: Option<Param>,
+    pub(crate) is_transposed: bool,
+    pub(super) adapter: Arc<OnceLock<Adapter>>,
 }
 
-module!(Linear { weight, bias });
+impl Module for Linear {
+    fn visit(&self, visitor: &mut Visitor) {
+        visitor.add(Part::Linear(self.clone()));
+        visitor.child("weight", &self.weight);
+        visitor.child("bias", &self.bias);
+        self.adapter.get().visit(visitor);
+    }
+}
 
 impl Linear {
     /// A layer whose parameters are uniform within `±1 / sqrt(inputs)`.
     #[track_caller]
     pub fn new(device: &Device, inputs: usize, outputs: usize) -> Self {
-        Self {
-            weight: uniform(device, &[outputs, inputs], inputs),
-            bias: Some(uniform(device, &[outputs], inputs)),
-        }
+        let init = Init::for_fan_in(inputs);
+        let layer = Self::from_weight(init.param(device, [outputs, inputs]));
+        Self { bias: Some(init.param(device, [outputs])), ..layer }
+    }
+
+    /// A layer without a bias, around a weight `[outputs, inputs]`. Given a clone of another layer's
+    /// weight, it is tied to that layer.
+    pub fn from_weight(weight: Param) -> Self {
+        Self { weight, bias: None, is_transposed: false, adapter: Arc::default() }
+    }
+
+    /// A layer without a bias, around a weight `[inputs, outputs]`, as GPT-2's files store it.
+    pub fn transposed(weight: Param) -> Self {
+        Self { is_transposed: true, ..Self::from_weight(weight) }
+    }
+
+    /// The layer with this bias, `[outputs]`.
+    #[must_use]
+    pub fn with_bias(self, bias: Param) -> Self {
+        Self { bias: Some(bias), ..self }
     }
 
     /// The layer without its bias.
@@ -40,20 +61,33 @@ impl Linear {
     /// Maps `[.., inputs]` to `[.., outputs]`.
     #[track_caller]
     pub fn forward(&self, x: &Tensor) -> Tensor {
-        let product = x.matmul(self.weight.tensor().t());
-        if let Some(bias) = &self.bias { product + bias } else { product }
+        let mut y = x.matmul(self.matrix());
+        let dtype = y.dtype();
+        if let Some(bias) = &self.bias {
+            y = y + bias;
+        }
+        if let Some(adapter) = self.adapter.get() {
+            y = y + adapter.forward(x);
+        }
+        y.cast(dtype)
+    }
+
+    /// The weight as `[inputs, outputs]`.
+    #[track_caller]
+    pub(crate) fn matrix(&self) -> Tensor {
+        if self.is_transposed { self.weight.tensor() } else { self.weight.tensor().t() }
     }
 }
 
-/// A table with one row for each token.
-#[derive(Clone, Debug)]
-#[non_exhaustive]
-pub struct Embedding {
-    /// `[tokens, width]`.
-    pub weight: Param,
+module! {
+    /// A table with one row for each token.
+    #[derive(Clone, Debug)]
+    #[non_exhaustive]
+    pub struct Embedding {
+        /// `[tokens, width]`.
+        pub weight: Param,
+    }
 }
-
-module!(Embedding { weight });
 
 impl Embedding {
     /// A table of standard normal numbers.
@@ -62,44 +96,41 @@ impl Embedding {
         Self { weight: Param::new(Tensor::randn(device, [tokens, width])) }
     }
 
-    /// Maps integers `[..]` to `[.., width]`.
+    /// Maps integers `[..]` to `f32` rows `[.., width]`, however the table is stored.
     #[track_caller]
     pub fn forward(&self, tokens: &Tensor) -> Tensor {
-        self.weight.tensor().embedding(tokens)
+        self.weight.tensor().embedding(tokens).cast(DType::F32)
     }
 }
 
-/// Normalises the last axis, then scales and shifts it.
-#[derive(Clone, Debug)]
-#[non_exhaustive]
-pub struct LayerNorm {
-    /// `[width]`.
-    pub weight: Param,
-    /// `[width]`.
-    pub bias: Param,
-    /// Added to the variance.
-    pub eps: f64,
+module! {
+    /// [`Tensor::dropout`] in training, and nothing in evaluation.
+    #[derive(Clone, Debug)]
+    pub struct Dropout {
+        p: f64,
+        mode: Mode,
+    }
 }
 
-module!(LayerNorm { weight, bias });
-
-impl LayerNorm {
-    /// A layer with scale 1, shift 0 and an `eps` of 1e-5.
+impl Dropout {
+    /// A layer that zeroes each element with probability `p`.
+    ///
+    /// # Panics
+    /// If `p` is not between 0 and 1.
     #[track_caller]
-    pub fn new(device: &Device, width: usize) -> Self {
-        let weight = Param::new(Tensor::ones(device, [width]));
-        Self { weight, bias: Param::new(Tensor::zeros(device, [width])), eps: 1e-5 }
+    pub fn new(p: f64) -> Self {
+        assert!((0.0..=1.0).contains(&p), "Dropout: {p} is not a probability");
+        Self { p, mode: Mode::default() }
     }
 
-    /// The layer with another `eps`.
-    #[must_use]
-    pub fn with_eps(self, eps: f64) -> Self {
-        Self { eps, ..self }
+    /// The probability in the current mode, for [`Attention::dropout`](crate::Attention::dropout).
+    pub fn probability(&self) -> f64 {
+        if self.mode.is_training() { self.p } else { 0.0 }
     }
 
-    /// Maps `[.., width]` to the same shape.
+    /// Maps any shape to itself.
     #[track_caller]
     pub fn forward(&self, x: &Tensor) -> Tensor {
-        x.layer_norm(-1, self.eps) * &self.weight + &self.bias
+        x.dropout(self.probability())
     }
 }

@@ -1,7 +1,11 @@
 //! Models as trees of named parameters.
 
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
 use rustc_hash::FxHashSet;
 
+use super::Linear;
 use crate::Param;
 
 /// Something that has parameters. [`module!`](crate::module) implements it for a struct.
@@ -9,18 +13,71 @@ pub trait Module {
     /// Shows each child to the visitor.
     fn visit(&self, visitor: &mut Visitor);
 
-    /// Every parameter with its dotted path, such as `blocks.0.attention.weight`. A tied one
-    /// appears once, under its first path.
+    /// Every parameter and buffer with its dotted path, such as `blocks.0.attention.weight`. A tied
+    /// one appears once, under its first path.
     fn named_params(&self) -> Vec<(String, Param)> {
-        let mut visitor =
-            Visitor { path: Vec::new(), seen: FxHashSet::default(), found: Vec::new() };
-        self.visit(&mut visitor);
-        visitor.found
+        let mut seen = FxHashSet::default();
+        let cells = parts(self).into_iter().filter_map(|(path, part)| match part {
+            Part::Weight(param) | Part::Buffer(param) => Some((path, param)),
+            _ => None,
+        });
+        cells.filter(|(_, param)| seen.insert(param.identity())).collect()
     }
 
-    /// Every parameter, once.
+    /// Every parameter and buffer, once.
     fn params(&self) -> Vec<Param> {
         self.named_params().into_iter().map(|(_, param)| param).collect()
+    }
+
+    /// Stops every parameter from training. They get no gradient and no optimizer state.
+    fn freeze(&self) {
+        weights(self).for_each(|param| param.set_trainable(false));
+    }
+
+    /// Lets every parameter train again. Buffers, such as running statistics, stay frozen.
+    fn unfreeze(&self) {
+        weights(self).for_each(|param| param.set_trainable(true));
+    }
+
+    /// Turns on dropout and batch statistics. Layers start in this mode.
+    fn train(&self) {
+        set_training(self, true);
+    }
+
+    /// Turns off dropout, and normalises by running statistics.
+    fn eval(&self) {
+        set_training(self, false);
+    }
+}
+
+/// What a walk over a module finds.
+#[derive(Debug)]
+pub(crate) enum Part {
+    Weight(Param),
+    Buffer(Param),
+    Mode(Mode),
+    Linear(Linear),
+}
+
+/// Everything in a module with its path, in order. What is shared appears under each of its paths.
+pub(crate) fn parts(module: &(impl Module + ?Sized)) -> Vec<(String, Part)> {
+    let mut visitor = Visitor { path: Vec::new(), found: Vec::new() };
+    module.visit(&mut visitor);
+    visitor.found
+}
+
+fn weights(module: &(impl Module + ?Sized)) -> impl Iterator<Item = Param> {
+    parts(module).into_iter().filter_map(|(_, part)| match part {
+        Part::Weight(param) => Some(param),
+        _ => None,
+    })
+}
+
+fn set_training(module: &(impl Module + ?Sized), training: bool) {
+    for (_, part) in parts(module) {
+        if let Part::Mode(mode) = part {
+            mode.evaluating.store(!training, Relaxed);
+        }
     }
 }
 
@@ -28,8 +85,7 @@ pub trait Module {
 #[derive(Debug)]
 pub struct Visitor {
     path: Vec<String>,
-    seen: FxHashSet<usize>,
-    found: Vec<(String, Param)>,
+    found: Vec<(String, Part)>,
 }
 
 impl Visitor {
@@ -39,24 +95,71 @@ impl Visitor {
         child.visit(self);
         self.path.pop();
     }
+
+    /// Visits a frozen parameter that is saved and loaded with the others, but that
+    /// [`Module::unfreeze`] leaves alone.
+    pub fn buffer(&mut self, name: &str, buffer: &Param) {
+        self.path.push(name.to_owned());
+        self.add(Part::Buffer(buffer.clone()));
+        self.path.pop();
+    }
+
+    pub(super) fn add(&mut self, part: Part) {
+        self.found.push((self.path.join("."), part));
+    }
 }
 
-/// Implements [`Module`](crate::nn::Module) for a struct, given the fields that hold parameters.
+/// Whether a layer is training. As a field of your own layer, it follows [`Module::train`] and
+/// [`Module::eval`]. Clones are the same switch.
+#[derive(Clone, Debug, Default)]
+pub struct Mode {
+    evaluating: Arc<AtomicBool>,
+}
+
+impl Mode {
+    /// True until [`Module::eval`] is called.
+    pub fn is_training(&self) -> bool {
+        !self.evaluating.load(Relaxed)
+    }
+}
+
+/// Declares a struct that is a [`Module`](crate::nn::Module), with each field as a child.
+///
+/// A field may be a layer or a parameter; a `Vec`, array, tuple, `Option` or `Box` of those; or a
+/// number, a `bool` or a `String`.
 ///
 /// ```
 /// use tightrope::nn::{Linear, Module};
 /// use tightrope::{Device, module};
 ///
-/// struct Mlp {
-///     layers: Vec<Linear>,
+/// module! {
+///     struct Mlp {
+///         layers: Vec<Linear>,
+///         slope: f64,
+///     }
 /// }
-/// module!(Mlp { layers });
 ///
-/// let mlp = Mlp { layers: vec![Linear::new(&Device::cpu(), 4, 2)] };
+/// let mlp = Mlp { layers: vec![Linear::new(&Device::cpu(), 4, 2)], slope: 0.01 };
 /// assert_eq!(mlp.named_params()[1].0, "layers.0.bias");
 /// ```
+///
+/// For a struct with fields of other types, declare it as usual and name its children:
+/// `module!(Mlp { layers });`.
 #[macro_export]
 macro_rules! module {
+    (
+        $(#[$attribute:meta])*
+        $visibility:vis struct $name:ident {
+            $($(#[$field_attribute:meta])* $field_visibility:vis $field:ident: $type:ty),+ $(,)?
+        }
+    ) => {
+        $(#[$attribute])*
+        $visibility struct $name {
+            $($(#[$field_attribute])* $field_visibility $field: $type),+
+        }
+
+        $crate::module!($name { $($field),+ });
+    };
     ($type:ty { $($field:ident),+ $(,)? }) => {
         impl $crate::nn::Module for $type {
             fn visit(&self, visitor: &mut $crate::nn::Visitor) {
@@ -68,9 +171,13 @@ macro_rules! module {
 
 impl Module for Param {
     fn visit(&self, visitor: &mut Visitor) {
-        if visitor.seen.insert(self.identity()) {
-            visitor.found.push((visitor.path.join("."), self.clone()));
-        }
+        visitor.add(Part::Weight(self.clone()));
+    }
+}
+
+impl Module for Mode {
+    fn visit(&self, visitor: &mut Visitor) {
+        visitor.add(Part::Mode(self.clone()));
     }
 }
 
@@ -104,3 +211,25 @@ transparent!(
     [M: Module + ?Sized] &M => M,
     [M: Module + ?Sized] Box<M> => M
 );
+
+macro_rules! tuples {
+    ($(($($position:tt $type:ident),+))*) => {$(
+        impl<$($type: Module),+> Module for ($($type,)+) {
+            fn visit(&self, visitor: &mut Visitor) {
+                $(visitor.child(stringify!($position), &self.$position);)+
+            }
+        }
+    )*};
+}
+
+tuples!((0 A, 1 B) (0 A, 1 B, 2 C) (0 A, 1 B, 2 C, 3 D));
+
+macro_rules! settings {
+    ($($type:ty),*) => {$(
+        impl Module for $type {
+            fn visit(&self, _: &mut Visitor) {}
+        }
+    )*};
+}
+
+settings!(bool, i32, i64, isize, u32, u64, usize, f32, f64, String);

@@ -48,13 +48,7 @@ impl Folder {
             tokens: (0..100).map(|n| n * n / 7 % 10).collect(),
         };
         let entries: Vec<_> = (folder.model.named_params().iter())
-            .map(|(name, param)| {
-                f32_entry(
-                    &format!("transformer.{name}"),
-                    param.tensor().shape(),
-                    &values(&param.tensor()),
-                )
-            })
+            .map(|(name, param)| f32_entry(name, param.tensor().shape(), &values(&param.tensor())))
             .collect();
         write_safetensors(&folder.directory.path().join("model.safetensors"), &entries);
         let vocab: serde_json::Map<String, Value> =
@@ -215,7 +209,7 @@ fn bad_input_exits_with_a_message_that_names_the_cause() {
     }
     for (from, to, cause) in [
         ("\"gpt2\"", "\"bert\"", "`model_type` \"bert\""),
-        ("\"n_head\": 2", "\"n_head\": 3", "do not divide"),
+        ("\"n_head\": 2", "\"n_head\": 3", "does not divide"),
         ("\"n_head\": 2", "\"n_head\": 0", "`n_head` 0"),
         ("\"n_embd\": 8", "\"n_embd\": 4", "but the model needs"),
         ("\"vocab_size\": 10", "\"vocab_size\": 5", "the model has only 5"),

@@ -112,7 +112,7 @@ fn a_refusal_says_that_every_gradient_is_kept_and_its_suggestion_works() {
 fn running_statistics_move_once_for_each_forward_pass() {
     for &kind in kinds() {
         for device in [1 << 30, 2 << 10].map(|room| offloading(kind, Offload::Host, room)) {
-            let (mut norm, x) = (BatchNorm::new(&device, 1), floats(&device, &[1.0, 3.0], [2, 1]));
+            let (norm, x) = (BatchNorm::new(&device, 1), floats(&device, &[1.0, 3.0], [2, 1]));
             let statistics = |norm: &BatchNorm| {
                 [&norm.running_mean, &norm.running_var].map(|param| values(&param.tensor())[0])
             };
@@ -123,7 +123,7 @@ fn running_statistics_move_once_for_each_forward_pass() {
             optimizer.step(|| (norm.forward(&x) * norm.forward(&x)).sum(..)).map(drop).unwrap();
             assert_close(&statistics(&norm), &[0.542, 1.271], 1e-6);
 
-            norm.training = false;
+            norm.eval();
             let output = optimizer.step(|| norm.forward(&x).sum(..)).unwrap();
             assert_close(&values(&output), &[(4.0 - 2.0 * 0.542) / 1.271f32.sqrt()], 1e-5);
             assert_close(&statistics(&norm), &[0.542, 1.271], 1e-6);

@@ -1,0 +1,104 @@
+//! Gives a module the tensors of a file: all of them, or none.
+
+use std::collections::BTreeSet;
+
+use rustc_hash::FxHashMap;
+
+use super::Safetensors;
+use crate::nn::{Module, Part, parts};
+use crate::{Param, Result, Tensor};
+
+/// Tied tensors are compared this many bytes at a time.
+const COMPARED_BYTES: usize = 1 << 20;
+
+impl Safetensors {
+    /// Gives each of the module's parameters the tensor named `prefix` plus its path. A tied one
+    /// may be stored under any of its paths. Other tensors are left in the file.
+    ///
+    /// # Errors
+    /// If one is missing or has another shape or type. No parameter is then changed.
+    #[track_caller]
+    pub fn load_into(&self, module: &(impl Module + ?Sized), prefix: &str) -> Result<()> {
+        self.load_all(module, |path| format!("{prefix}{path}"), |_| true)
+    }
+
+    /// Like [`load_into`](Self::load_into), for files with other names. `name_of` maps a parameter's
+    /// path to its tensor's name, and `is_spare` says which tensors may be left over.
+    ///
+    /// # Errors
+    /// Also if any other is left over, since the file then describes another model.
+    #[track_caller]
+    pub fn load_all(
+        &self,
+        module: &(impl Module + ?Sized),
+        name_of: impl Fn(&str) -> String,
+        is_spare: impl Fn(&str) -> bool,
+    ) -> Result<()> {
+        let mut names: FxHashMap<usize, Vec<String>> = FxHashMap::default();
+        for (path, part) in parts(module) {
+            if let Part::Weight(param) | Part::Buffer(param) = part {
+                names.entry(param.identity()).or_default().push(name_of(&path));
+            }
+        }
+        let mut loaded = Vec::new();
+        for (path, param) in module.named_params() {
+            let name = self.one_of(&names[&param.identity()])?;
+            loaded.push((path, self.value_for(&param, name)?, param));
+        }
+        let used: BTreeSet<&String> = names.values().flatten().collect();
+        if let Some(name) = self.names().iter().find(|name| !used.contains(name) && !is_spare(name))
+        {
+            return Err(self.invalid(format_args!("the model has no place for `{name}`")));
+        }
+        for (path, stored, param) in loaded {
+            param.name_once(&path);
+            param.set(stored);
+        }
+        Ok(())
+    }
+
+    /// The tensor `name`, checked against the parameter that is to take it.
+    #[track_caller]
+    pub(crate) fn value_for(&self, param: &Param, name: &str) -> Result<Tensor> {
+        let own = param.tensor();
+        let stored = self.tensor(own.device(), name)?;
+        let [found, needed] = [&stored, &own].map(|t| format!("{}{:?}", t.dtype(), t.shape()));
+        if found != needed {
+            return Err(
+                self.invalid(format_args!("`{name}` is {found}, but the model needs {needed}"))
+            );
+        }
+        Ok(stored)
+    }
+
+    /// The name under which a parameter is stored. If it is there under several, they must agree.
+    fn one_of<'a>(&self, names: &'a [String]) -> Result<&'a str> {
+        let mut present = names.iter().filter(|name| self.contains(name));
+        let first = present.next().unwrap_or(&names[0]);
+        for other in present {
+            if !self.are_equal(first, other)? {
+                let problem = format!("`{first}` and `{other}` differ, but the model ties them");
+                return Err(self.invalid(problem));
+            }
+        }
+        Ok(first)
+    }
+
+    fn are_equal(&self, first: &str, second: &str) -> Result<bool> {
+        let [(first_shard, first), (second_shard, second)] =
+            [self.locate(first)?, self.locate(second)?];
+        if (first.dtype, &first.shape) != (second.dtype, &second.shape) {
+            return Ok(false);
+        }
+        let bytes = first.data_offsets.1 - first.data_offsets.0;
+        for offset in (0..bytes).step_by(COMPARED_BYTES) {
+            let [mut a, mut b] = [(); 2].map(|()| vec![0; COMPARED_BYTES.min(bytes - offset)]);
+            first_shard.read(first, offset, &mut a)?;
+            second_shard.read(second, offset, &mut b)?;
+            if a != b {
+                return Ok(false);
+            }
+        }
+        Ok(true)
+    }
+}

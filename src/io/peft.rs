@@ -1,0 +1,138 @@
+//! Adapters as the folders that Hugging Face's PEFT reads and writes.
+
+use std::io::Write;
+use std::path::Path;
+
+use serde::Deserialize;
+use serde_json::{Map, Value, json};
+
+use super::save::{replace_file, unwritable};
+use super::{Safetensors, invalid, read_json};
+use crate::nn::{Lora, LoraConfig, Module};
+use crate::{Param, Result, Tensor};
+
+const CONFIG: &str = "adapter_config.json";
+const WEIGHTS: &str = "adapter_model.safetensors";
+const PREFIX: &str = "base_model.model.";
+
+/// Options that do not change what a saved adapter computes. Those that choose its layers are among
+/// them, because the tensors' names say which were chosen.
+const WITHOUT_EFFECT: [&str; 14] = [
+    "auto_mapping",
+    "base_model_name_or_path",
+    "eva_config",
+    "exclude_modules",
+    "fan_in_fan_out",
+    "inference_mode",
+    "layers_pattern",
+    "layers_to_transform",
+    "megatron_core",
+    "peft_version",
+    "qalora_group_size",
+    "revision",
+    "target_modules",
+    "task_type",
+];
+
+#[derive(Deserialize)]
+struct Stored {
+    r: usize,
+    lora_alpha: f64,
+    #[serde(default)]
+    lora_dropout: f64,
+    #[serde(default)]
+    use_rslora: bool,
+    #[serde(flatten)]
+    options: Map<String, Value>,
+}
+
+fn is_supported(option: &str, value: &Value) -> bool {
+    match option {
+        "peft_type" => value == "LORA",
+        "bias" => value == "none",
+        // The other initialisations also change the base model.
+        "init_lora_weights" => value.is_boolean() || value == "gaussian" || value == "eva",
+        _ if WITHOUT_EFFECT.contains(&option) => true,
+        _ => [json!(null), json!(false), json!([]), json!({})].contains(value),
+    }
+}
+
+impl Lora {
+    /// Writes `adapter_config.json` and `adapter_model.safetensors` in a folder that exists.
+    /// `base_model` is the Hugging Face ID or the path that readers will load the adapter onto.
+    pub fn save(&self, folder: impl AsRef<Path>, base_model: &str) -> Result<()> {
+        let tensors = (self.named_params().into_iter())
+            .map(|(path, param)| (format!("{PREFIX}{path}"), param.tensor()));
+        Safetensors::save(folder.as_ref().join(WEIGHTS), tensors, &[("format", "pt")])?;
+
+        let LoraConfig { rank, alpha, dropout, mut targets } = self.config().clone();
+        if targets.is_empty() {
+            targets.extend(self.layers.iter().map(|(path, _)| path.clone()));
+        }
+        let config = json!({
+            "peft_type": "LORA",
+            "task_type": "CAUSAL_LM",
+            "base_model_name_or_path": base_model,
+            "r": rank,
+            "lora_alpha": alpha,
+            "lora_dropout": dropout,
+            "target_modules": targets,
+            "fan_in_fan_out": self.layers.iter().all(|(_, layer)| layer.is_transposed),
+            "bias": "none",
+            "inference_mode": true,
+        });
+        let path = folder.as_ref().join(CONFIG);
+        replace_file(&path, |file| {
+            writeln!(file, "{config:#}").map_err(|error| unwritable(&path, &error))
+        })
+    }
+
+    /// [Attaches](Self::attach) a saved adapter, given its two files.
+    ///
+    /// # Errors
+    /// If it uses an option that is not supported, or does not fit the model. The model is then
+    /// unchanged.
+    pub fn load(
+        model: &(impl Module + ?Sized),
+        config: impl AsRef<Path>,
+        weights: &Safetensors,
+    ) -> Result<Self> {
+        let stored: Stored = read_json(config.as_ref())?;
+        let unsupported =
+            stored.options.iter().find(|(option, value)| !is_supported(option, value));
+        if let Some((option, value)) = unsupported {
+            let problem = format!("it has `{option}` {value}, which is not supported");
+            return Err(invalid(config.as_ref(), problem));
+        }
+        let rank = stored.r;
+        let alpha = stored.lora_alpha * if stored.use_rslora { (rank as f64).sqrt() } else { 1.0 };
+        let targets = adapted_layers(weights)?;
+        let lora =
+            Self::select(model, LoraConfig { rank, alpha, dropout: stored.lora_dropout, targets })?;
+        for (path, layer) in &lora.layers {
+            let matrix = layer.matrix();
+            for (factor, shape) in [("A", [rank, matrix.size(0)]), ("B", [matrix.size(1), rank])] {
+                let expected = Param::new(Tensor::zeros(matrix.device(), shape));
+                drop(
+                    weights
+                        .value_for(&expected, &format!("{PREFIX}{path}.lora_{factor}.weight"))?,
+                );
+            }
+        }
+        lora.install(model);
+        weights.load_into(&lora, PREFIX).map(|()| lora)
+    }
+}
+
+fn adapted_layers(weights: &Safetensors) -> Result<Vec<String>> {
+    let mut layers = Vec::new();
+    for name in weights.names() {
+        let path = name.strip_prefix(PREFIX).and_then(|rest| {
+            rest.strip_suffix(".lora_A.weight").or_else(|| rest.strip_suffix(".lora_B.weight"))
+        });
+        let foreign = || weights.invalid(format_args!("`{name}` is not a linear layer's adapter"));
+        layers.push(path.ok_or_else(foreign)?.to_owned());
+    }
+    layers.dedup();
+    if layers.is_empty() { Err(weights.invalid("there is no adapter in it")) } else { Ok(layers) }
+}

@@ -1,0 +1,103 @@
+//! Writes safetensors files, a piece at a time and atomically.
+
+use std::cmp::Reverse;
+use std::fs::File;
+use std::io::Write;
+use std::path::Path;
+
+use safetensors::Dtype;
+use serde_json::{Map, Value, json};
+
+use super::{Safetensors, invalid};
+use crate::nn::Module;
+use crate::{DType, Error, ErrorKind, Result, Tensor};
+
+const METADATA: &str = "__metadata__";
+
+impl Safetensors {
+    /// Writes named tensors in their own types, with free-form metadata.
+    ///
+    /// Values stream from wherever they are, so saving parameters takes none of the budget. An
+    /// existing file is replaced only once the new one is complete and on the disk.
+    ///
+    /// # Errors
+    /// If a name is used twice, a tensor cannot be read, or the file cannot be written.
+    pub fn save(
+        path: impl AsRef<Path>,
+        tensors: impl IntoIterator<Item = (String, Tensor)>,
+        metadata: &[(&str, &str)],
+    ) -> Result<()> {
+        let (path, mut tensors) = (path.as_ref(), Vec::from_iter(tensors));
+        // Wide types go first, so that every element is aligned.
+        tensors.sort_by_key(|(_, tensor)| Reverse(stored_type(tensor.dtype()).bitsize()));
+        let header = header(&tensors, metadata).map_err(|problem| invalid(path, problem))?;
+        replace_file(path, |file| {
+            let mut write =
+                |bytes: &[u8]| file.write_all(bytes).map_err(|error| unwritable(path, &error));
+            write(&(header.len() as u64).to_le_bytes())?;
+            write(&header)?;
+            tensors.iter().try_for_each(|(_, tensor)| stream(tensor, &mut write))
+        })
+    }
+
+    /// [Saves](Self::save) a module's parameters under their paths, as PyTorch's loaders expect
+    /// them. A tied one is stored once.
+    pub fn save_module(path: impl AsRef<Path>, module: &(impl Module + ?Sized)) -> Result<()> {
+        let params = module.named_params().into_iter();
+        Self::save(path, params.map(|(name, param)| (name, param.tensor())), &[("format", "pt")])
+    }
+}
+
+fn stored_type(dtype: DType) -> Dtype {
+    match dtype {
+        DType::Bool => Dtype::BOOL,
+        DType::I32 => Dtype::I32,
+        DType::F32 => Dtype::F32,
+    }
+}
+
+fn header(tensors: &[(String, Tensor)], metadata: &[(&str, &str)]) -> Result<Vec<u8>, String> {
+    let metadata: Map<String, Value> =
+        metadata.iter().map(|&(key, value)| (key.to_owned(), value.into())).collect();
+    let mut entries = Map::from_iter([(METADATA.to_owned(), metadata.into())]);
+    let mut end = 0;
+    for (name, tensor) in tensors {
+        let (start, dtype) = (end, stored_type(tensor.dtype()));
+        end += tensor.numel() as u64 * (dtype.bitsize() / 8) as u64;
+        let entry =
+            json!({ "dtype": dtype, "shape": tensor.shape(), "data_offsets": [start, end] });
+        if entries.insert(name.clone(), entry).is_some() {
+            return Err(format!("the name `{name}` is used twice"));
+        }
+    }
+    let mut header = Value::from(entries).to_string().into_bytes();
+    header.resize(header.len().next_multiple_of(8), b' ');
+    Ok(header)
+}
+
+fn stream(tensor: &Tensor, mut write: impl FnMut(&[u8]) -> Result<()>) -> Result<()> {
+    match tensor.dtype() {
+        DType::Bool => {
+            write(&tensor.to_vec::<bool>()?.into_iter().map(u8::from).collect::<Vec<_>>())
+        }
+        DType::I32 => write(bytemuck::cast_slice(&tensor.to_vec::<i32>()?)),
+        DType::F32 => write(bytemuck::cast_slice(&tensor.to_vec::<f32>()?)),
+    }
+}
+
+pub(super) fn unwritable(path: &Path, error: &std::io::Error) -> Error {
+    Error::new(ErrorKind::Io, format!("cannot write {}: {error}", path.display()))
+}
+
+/// Fills a temporary file beside `path`, and then renames it. A failure leaves `path` as it was.
+pub(super) fn replace_file(path: &Path, fill: impl FnOnce(&mut File) -> Result<()>) -> Result<()> {
+    let failed = |error| unwritable(path, &error);
+    let folder = path.parent().filter(|folder| !folder.as_os_str().is_empty());
+    // Made this way, it has the permissions of any new file instead of a temporary one's.
+    let mut file = tempfile::Builder::new()
+        .make_in(folder.unwrap_or(Path::new(".")), |name| File::create_new(name))
+        .map_err(failed)?;
+    fill(file.as_file_mut())?;
+    file.as_file().sync_all().map_err(failed)?;
+    file.persist(path).map(drop).map_err(|error| failed(error.error))
+}

@@ -1,0 +1,89 @@
+//! One safetensors file, read in pieces.
+//!
+//! It is not mapped, because mapped pages count as resident memory.
+
+use std::fs::File;
+use std::io::{Read, Seek, SeekFrom};
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex};
+
+use safetensors::tensor::{Metadata, TensorInfo};
+
+use super::elements::decoder;
+use super::{MAX_JSON_BYTES, invalid, unreadable};
+use crate::{Device, Result, Tensor, lock};
+
+pub struct Shard {
+    pub path: PathBuf,
+    pub header: Metadata,
+    file: Mutex<File>,
+    data_start: u64,
+}
+
+impl Shard {
+    /// Opens a file and checks its header against its length.
+    pub fn open(path: &Path) -> Result<Arc<Self>> {
+        let failed = |error| unreadable(path, &error);
+        let mut file = File::open(path).map_err(failed)?;
+        let file_bytes = file.metadata().map_err(failed)?.len();
+        let mut prefix = [0xff; 8];
+        if file_bytes >= 8 {
+            file.read_exact(&mut prefix).map_err(failed)?;
+        }
+        let header_bytes = u64::from_le_bytes(prefix);
+        if header_bytes > MAX_JSON_BYTES.min(file_bytes.saturating_sub(8)) {
+            let problem = match &prefix {
+                b"version " => "this is a Git LFS pointer, not the weights; run `git lfs pull`",
+                _ => "not a safetensors file, or one cut short in its header",
+            };
+            return Err(invalid(path, problem));
+        }
+        let mut header = vec![0; header_bytes as usize];
+        file.read_exact(&mut header).map_err(failed)?;
+        let header: Metadata = serde_json::from_slice(&header).map_err(|error| {
+            invalid(path, format_args!("the safetensors header is invalid: {error}"))
+        })?;
+
+        let data_start = 8 + header_bytes;
+        let expected = data_start.saturating_add(header.data_len() as u64);
+        if file_bytes < expected {
+            let problem = format!("the file is cut short: {file_bytes} of {expected} bytes");
+            return Err(invalid(path, problem));
+        }
+        Ok(Arc::new(Self { path: path.to_owned(), header, file: Mutex::new(file), data_start }))
+    }
+
+    /// Fills `bytes` from `offset` bytes into a tensor.
+    pub fn read(&self, tensor: &TensorInfo, offset: usize, bytes: &mut [u8]) -> Result<()> {
+        let start = self.data_start + (tensor.data_offsets.0 + offset) as u64;
+        let mut file = lock(&self.file);
+        (file.seek(SeekFrom::Start(start)).and_then(|_| file.read_exact(bytes)))
+            .map_err(|error| unreadable(&self.path, &error))
+    }
+
+    #[track_caller]
+    pub fn tensor(
+        self: &Arc<Self>,
+        device: &Device,
+        name: &str,
+        info: &TensorInfo,
+    ) -> Result<Tensor> {
+        let Some((dtype, decode)) = decoder(info.dtype) else {
+            let problem = format!("`{name}` is {}, which is not supported", info.dtype);
+            return Err(invalid(&self.path, problem));
+        };
+        if !Tensor::is_addressable(&info.shape) {
+            let problem = format!("`{name}` has an impossible shape, {:?}", info.shape);
+            return Err(invalid(&self.path, problem));
+        }
+        let (shard, name, stored) = (self.clone(), name.to_owned(), info.clone());
+        let width = info.dtype.bitsize() / 8;
+        let loader = move |start: usize, words: &mut [u32]| {
+            let mut bytes = vec![0; words.len() * width];
+            shard.read(&stored, start * width, &mut bytes)?;
+            decode(&bytes, words)
+                .ok_or_else(|| invalid(&shard.path, format_args!("`{name}` does not fit in i32")))
+        };
+        Ok(Tensor::from_loader(device, &info.shape, dtype, loader))
+    }
+}

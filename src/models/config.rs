@@ -1,0 +1,96 @@
+//! Reads a `config.json`, and refuses by name what a model does not have.
+
+use std::fmt::Display;
+
+use serde::de::DeserializeOwned;
+use serde_json::{Map, Value, json};
+
+use crate::{Error, ErrorKind, Result};
+
+pub fn unsupported(problem: impl Display) -> Error {
+    Error::new(ErrorKind::InvalidInput, format!("the model's config {problem}"))
+}
+
+/// The fields of a config. One that is `null` counts as absent.
+pub struct Fields(pub Map<String, Value>);
+
+impl Fields {
+    pub fn parse(text: &str) -> Result<Self> {
+        serde_json::from_str(text.trim_start_matches('\u{feff}'))
+            .map(Self::new)
+            .map_err(|error| unsupported(format_args!("is malformed: {error}")))
+    }
+
+    pub fn new(mut fields: Map<String, Value>) -> Self {
+        fields.retain(|_, value| !value.is_null());
+        Self(fields)
+    }
+
+    pub fn get<T: DeserializeOwned>(&self, name: &str) -> Result<Option<T>> {
+        let read = |value: &Value| {
+            T::deserialize(value)
+                .map_err(|error| unsupported(format_args!("has a malformed `{name}`: {error}")))
+        };
+        self.0.get(name).map(read).transpose()
+    }
+
+    pub fn or<T: DeserializeOwned>(&self, name: &str, default: T) -> Result<T> {
+        Ok(self.get(name)?.unwrap_or(default))
+    }
+
+    pub fn required<T: DeserializeOwned>(&self, name: &str) -> Result<T> {
+        self.get(name)?.ok_or_else(|| unsupported(format_args!("has no `{name}`")))
+    }
+
+    /// Fails if the field is present with a value that is not one of `values`.
+    pub fn allow(&self, name: &str, values: &[Value]) -> Result<()> {
+        let Some(value) = self.0.get(name).filter(|value| !values.contains(value)) else {
+            return Ok(());
+        };
+        let choices = Vec::from_iter(values.iter().map(Value::to_string)).join(" or ");
+        Err(match values {
+            [] => unsupported(format_args!("has `{name}` {value}, which is not supported")),
+            _ => unsupported(format_args!("has `{name}` {value}, but only {choices} is supported")),
+        })
+    }
+
+    /// Checks the fields with which any `transformers` config can ask for another model.
+    pub fn expect_transformer(&self, model_type: &str, classes: [&str; 2]) -> Result<()> {
+        self.allow("model_type", &[json!(model_type)])?;
+        self.allow("architectures", &classes.map(|class| json!([class])))?;
+        self.allow("add_cross_attention", &[json!(false)])?;
+        self.allow("is_causal", &[json!(true)])?;
+        self.allow("pruned_heads", &[json!({})])?;
+        self.allow("quantization_config", &[])?;
+        self.allow("auto_map", &[])
+    }
+}
+
+/// Each size comes with its name and its limit.
+pub fn check_sizes(sizes: &[(&str, usize, usize)]) -> Result<()> {
+    match sizes.iter().find(|(_, size, most)| !(1..=*most).contains(size)) {
+        Some((name, size, most)) => {
+            Err(unsupported(format_args!("has `{name}` {size}, which is not from 1 to {most}")))
+        }
+        None => Ok(()),
+    }
+}
+
+/// For probabilities, and for the small constants of norms and initialisers.
+pub fn check_fractions(fractions: &[(&str, f64)]) -> Result<()> {
+    match fractions.iter().find(|(_, value)| !(0.0..=1.0).contains(value)) {
+        Some((name, value)) => {
+            Err(unsupported(format_args!("has `{name}` {value}, which is not from 0 to 1")))
+        }
+        None => Ok(()),
+    }
+}
+
+pub fn check_divides((part_name, part): (&str, usize), (name, whole): (&str, usize)) -> Result<()> {
+    if whole.is_multiple_of(part) {
+        return Ok(());
+    }
+    Err(unsupported(format_args!(
+        "has `{part_name}` {part}, which does not divide `{name}` {whole}"
+    )))
+}

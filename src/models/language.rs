@@ -1,0 +1,129 @@
+//! Any of the language models, chosen by its config.
+
+use serde_json::json;
+
+use super::config::Fields;
+use super::{Gpt2, Gpt2Config, Llama, LlamaConfig};
+use crate::io::Safetensors;
+use crate::nn::{KvCache, Module, Visitor};
+use crate::{Device, Result, Tensor};
+
+/// A model that predicts the next token, of whichever architecture its `config.json` names.
+///
+/// ```
+/// use tightrope::nn::{KvCache, Module};
+/// use tightrope::{Device, Tensor, models::LanguageModel};
+///
+/// let config = r#"{"model_type": "llama", "vocab_size": 50, "hidden_size": 16,
+///     "intermediate_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}"#;
+/// let device = Device::cpu();
+/// let model = LanguageModel::from_json(&device, config, None)?;
+/// model.eval();
+///
+/// let mut cache = KvCache::new(8);
+/// let mut tokens = Tensor::from_vec(&device, vec![3, 1, 4], [1, 3]);
+/// for _ in 0..5 {
+///     tokens = model.next_logits(&tokens, &mut cache)?.argmax_keepdim(-1);
+/// }
+/// assert_eq!(cache.position(), 7);
+/// # Ok::<(), tightrope::Error>(())
+/// ```
+#[derive(Debug)]
+#[non_exhaustive]
+pub enum LanguageModel {
+    /// The `model_type` is `gpt2`.
+    Gpt2(Gpt2),
+    /// The `model_type` is `llama`.
+    Llama(Llama),
+}
+
+macro_rules! each {
+    ($self:ident, $model:ident => $body:expr) => {
+        match $self {
+            Self::Gpt2($model) => $body,
+            Self::Llama($model) => $body,
+        }
+    };
+}
+
+impl Module for LanguageModel {
+    fn visit(&self, visitor: &mut Visitor) {
+        each!(self, model => model.visit(visitor));
+    }
+}
+
+impl LanguageModel {
+    /// The model that a `config.json` describes, with random weights. `dropout` replaces each of
+    /// the config's probabilities.
+    ///
+    /// # Errors
+    /// If the config is malformed, or asks for an architecture or an option that is not supported.
+    pub fn from_json(device: &Device, config: &str, dropout: Option<f64>) -> Result<Self> {
+        let (fields, dropout) = (Fields::parse(config)?, dropout.into_iter());
+        fields.allow("model_type", &[json!("gpt2"), json!("llama")])?;
+        if fields.required::<String>("model_type")? == "gpt2" {
+            let config = dropout.fold(Gpt2Config::from_json(config)?, Gpt2Config::with_dropout);
+            return Gpt2::new(device, config).map(Self::Gpt2);
+        }
+        let config = dropout.fold(LlamaConfig::from_json(config)?, LlamaConfig::with_dropout);
+        Llama::new(device, config).map(Self::Llama)
+    }
+
+    /// Takes the weights of a Hugging Face checkpoint.
+    ///
+    /// # Errors
+    /// If the files and the config describe different models.
+    pub fn load(&self, weights: &Safetensors) -> Result<()> {
+        each!(self, model => model.load(weights))
+    }
+
+    /// The number of tokens that it knows.
+    pub fn vocab_size(&self) -> usize {
+        each!(self, model => model.config().vocab_size)
+    }
+
+    /// The longest sequence that it takes.
+    pub fn context(&self) -> usize {
+        match self {
+            Self::Gpt2(model) => model.config().n_positions,
+            Self::Llama(model) => model.config().max_position_embeddings,
+        }
+    }
+
+    /// The names of the linear layers in its blocks, which are the usual targets of LoRA.
+    pub fn projections(&self) -> &'static [&'static str] {
+        match self {
+            Self::Gpt2(_) => &["c_attn", "c_proj", "c_fc"],
+            Self::Llama(_) => {
+                &["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
+            }
+        }
+    }
+
+    /// Maps tokens `[batch, length]` to the logits of each next token, `[batch, length, vocab_size]`.
+    ///
+    /// # Panics
+    /// If the length is more than the context.
+    pub fn forward(&self, tokens: &Tensor) -> Tensor {
+        each!(self, model => model.forward(tokens))
+    }
+
+    /// The mean cross-entropy of predicting `targets` from `tokens`, both `[batch, length]`.
+    pub fn loss(&self, tokens: &Tensor, targets: &Tensor) -> Tensor {
+        each!(self, model => model.loss(tokens, targets))
+    }
+
+    /// Adds tokens `[batch, length]` to the cache, and computes the logits of the one that follows
+    /// them, `[batch, vocab_size]`. Call [`eval`](Module::eval) first, to turn dropout off.
+    ///
+    /// # Errors
+    /// Those of [`KvCache::commit`].
+    ///
+    /// # Panics
+    /// If the cache or the context has no room for the tokens.
+    pub fn next_logits(&self, tokens: &Tensor, cache: &mut KvCache) -> Result<Tensor> {
+        let logits =
+            each!(self, model => model.logits(&model.hidden(tokens, Some(cache)).select(1, -1)));
+        cache.commit(&logits)
+    }
+}

@@ -1,0 +1,301 @@
+//! The Llama family: Llama 1 to 3, SmolLM, TinyLlama and others whose `model_type` is `llama`.
+
+use serde_json::json;
+
+use super::config::{Fields, check_divides, check_fractions, check_sizes, unsupported};
+use super::decoder::{self, Past};
+use super::rotary::{Rotary, Rotation};
+use crate::io::Safetensors;
+use crate::nn::{Dropout, Embedding, Init, KvCache, Linear, RmsNorm};
+use crate::{Device, Result, Tensor, module};
+
+/// The settings of a [`Llama`], named as in `config.json`.
+#[derive(Clone, Debug)]
+pub struct LlamaConfig {
+    /// The number of tokens.
+    pub vocab_size: usize,
+    /// The longest sequence.
+    pub max_position_embeddings: usize,
+    /// The width of the residual stream.
+    pub hidden_size: usize,
+    /// The width inside the feed-forward layers.
+    pub intermediate_size: usize,
+    /// The number of blocks.
+    pub num_hidden_layers: usize,
+    /// The number of query heads.
+    pub num_attention_heads: usize,
+    /// The number of key and value heads. Each serves a group of query heads.
+    pub num_key_value_heads: usize,
+    /// The width of a head.
+    pub head_dim: usize,
+    /// Added to the mean square in each norm.
+    pub rms_norm_eps: f64,
+    /// Whether the output layer is the token embedding.
+    pub tie_word_embeddings: bool,
+    /// Whether attention's projections have biases.
+    pub attention_bias: bool,
+    /// Whether the feed-forward projections have biases.
+    pub mlp_bias: bool,
+    /// The dropout on attention weights.
+    pub attention_dropout: f64,
+    /// The standard deviation of random weights.
+    pub initializer_range: f64,
+    rotary: Rotary,
+}
+
+impl LlamaConfig {
+    /// Reads a `config.json`. The rotary encoding may have `linear`, `dynamic`, `llama3` or `yarn`
+    /// scaling.
+    ///
+    /// # Errors
+    /// If it is malformed, or asks for an architecture or an option that this model does not have.
+    pub fn from_json(text: &str) -> Result<Self> {
+        let fields = Fields::parse(text)?;
+        // The first converted checkpoints spell the class with capitals.
+        fields.expect_transformer("llama", ["LlamaForCausalLM", "LLaMAForCausalLM"])?;
+        fields.allow("hidden_act", &[json!("silu"), json!("swish")])?;
+        fields.allow("rope_interleaved", &[json!(false)])?;
+        fields.allow("sliding_window", &[])?;
+
+        let hidden_size: usize = fields.or("hidden_size", 4096)?;
+        let heads: usize = fields.or("num_attention_heads", 32)?;
+        check_sizes(&[("num_attention_heads", heads, 1 << 12)])?;
+        if !fields.0.contains_key("head_dim") {
+            check_divides(("num_attention_heads", heads), ("hidden_size", hidden_size))?;
+        }
+        let context = fields.or("max_position_embeddings", 2048)?;
+        check_sizes(&[("max_position_embeddings", context, 1 << 24)])?;
+        let config = Self {
+            vocab_size: fields.or("vocab_size", 32_000)?,
+            max_position_embeddings: context,
+            hidden_size,
+            intermediate_size: fields.or("intermediate_size", 11_008)?,
+            num_hidden_layers: fields.or("num_hidden_layers", 32)?,
+            num_attention_heads: heads,
+            num_key_value_heads: fields.or("num_key_value_heads", heads)?,
+            head_dim: fields.or("head_dim", hidden_size / heads)?,
+            rms_norm_eps: fields.or("rms_norm_eps", 1e-6)?,
+            tie_word_embeddings: fields.or("tie_word_embeddings", false)?,
+            attention_bias: fields.or("attention_bias", false)?,
+            mlp_bias: fields.or("mlp_bias", false)?,
+            attention_dropout: fields.or("attention_dropout", 0.0)?,
+            initializer_range: fields.or("initializer_range", 0.02)?,
+            rotary: Rotary::from_config(&fields, context)?,
+        };
+        config.validate().map(|()| config)
+    }
+
+    /// The config with its one dropout probability set to `p`.
+    #[must_use]
+    pub fn with_dropout(self, p: f64) -> Self {
+        Self { attention_dropout: p, ..self }
+    }
+
+    fn validate(&self) -> Result<()> {
+        check_sizes(&[
+            ("vocab_size", self.vocab_size, 1 << 24),
+            ("hidden_size", self.hidden_size, 1 << 20),
+            ("intermediate_size", self.intermediate_size, 1 << 22),
+            ("num_hidden_layers", self.num_hidden_layers, 1 << 12),
+            ("num_attention_heads", self.num_attention_heads, 1 << 12),
+            ("num_key_value_heads", self.num_key_value_heads, self.num_attention_heads),
+            ("head_dim", self.head_dim, 1 << 14),
+        ])?;
+        check_divides(
+            ("num_key_value_heads", self.num_key_value_heads),
+            ("num_attention_heads", self.num_attention_heads),
+        )?;
+        if !self.head_dim.is_multiple_of(2) {
+            return Err(unsupported(format_args!("has an odd `head_dim`, {}", self.head_dim)));
+        }
+        check_fractions(&[
+            ("rms_norm_eps", self.rms_norm_eps),
+            ("attention_dropout", self.attention_dropout),
+            ("initializer_range", self.initializer_range),
+        ])
+    }
+
+    #[track_caller]
+    fn linear(&self, device: &Device, inputs: usize, outputs: usize, has_bias: bool) -> Linear {
+        let weight = Init::Normal(self.initializer_range).param(device, [outputs, inputs]);
+        let mut layer = Linear::from_weight(weight);
+        if has_bias {
+            layer.bias = Some(Init::Constant(0.0).param(device, [outputs]));
+        }
+        layer
+    }
+
+    #[track_caller]
+    fn norm(&self, device: &Device) -> RmsNorm {
+        RmsNorm::new(device, self.hidden_size).with_eps(self.rms_norm_eps)
+    }
+}
+
+/// A Llama language model.
+#[derive(Debug)]
+pub struct Llama {
+    config: LlamaConfig,
+    model: Transformer,
+    lm_head: Linear,
+}
+
+module!(Llama { model, lm_head });
+
+impl Llama {
+    /// A model with random weights. They take no memory or time until a step needs them.
+    ///
+    /// # Errors
+    /// If the config's sizes do not fit together.
+    pub fn new(device: &Device, config: LlamaConfig) -> Result<Self> {
+        config.validate()?;
+        let embed_tokens = Embedding::new(device, config.vocab_size, config.hidden_size);
+        Init::Normal(config.initializer_range).apply(&embed_tokens.weight);
+        let lm_head = match config.tie_word_embeddings {
+            true => Linear::from_weight(embed_tokens.weight.clone()),
+            false => config.linear(device, config.hidden_size, config.vocab_size, false),
+        };
+        let layers = (0..config.num_hidden_layers).map(|_| Block::new(device, &config)).collect();
+        let model = Transformer { embed_tokens, layers, norm: config.norm(device) };
+        Ok(Self { config, model, lm_head })
+    }
+
+    /// Takes the weights of a Hugging Face checkpoint.
+    ///
+    /// # Errors
+    /// If the files and the config describe different models.
+    pub fn load(&self, weights: &Safetensors) -> Result<()> {
+        weights.load_all(self, str::to_owned, |name| name.ends_with("rotary_emb.inv_freq"))
+    }
+
+    /// The model's settings.
+    pub fn config(&self) -> &LlamaConfig {
+        &self.config
+    }
+
+    /// Maps tokens `[batch, length]` to the logits of each next token, `[batch, length, vocab_size]`.
+    ///
+    /// # Panics
+    /// If the length is more than `max_position_embeddings`.
+    #[track_caller]
+    pub fn forward(&self, tokens: &Tensor) -> Tensor {
+        self.logits(&self.hidden(tokens, None))
+    }
+
+    /// The mean cross-entropy of predicting `targets` from `tokens`, both `[batch, length]`.
+    #[track_caller]
+    pub fn loss(&self, tokens: &Tensor, targets: &Tensor) -> Tensor {
+        decoder::cross_entropy(&self.forward(tokens), targets)
+    }
+
+    pub(super) fn hidden(&self, tokens: &Tensor, mut cache: Option<&mut KvCache>) -> Tensor {
+        let Self { config, model, .. } = self;
+        let positions =
+            decoder::positions(tokens, cache.as_deref(), config.max_position_embeddings);
+        let rotation = config.rotary.at(tokens.device(), positions, config.head_dim);
+        let mut x = model.embed_tokens.forward(tokens);
+        for (layer, block) in model.layers.iter().enumerate() {
+            x = block.forward(&x, &rotation, cache.as_deref_mut().map(|cache| (cache, layer)));
+        }
+        model.norm.forward(&x)
+    }
+
+    pub(super) fn logits(&self, hidden: &Tensor) -> Tensor {
+        self.lm_head.forward(hidden)
+    }
+}
+
+module! {
+    #[derive(Debug)]
+    struct Transformer {
+        embed_tokens: Embedding,
+        layers: Vec<Block>,
+        norm: RmsNorm,
+    }
+}
+
+module! {
+    #[derive(Debug)]
+    struct Block {
+        input_layernorm: RmsNorm,
+        self_attn: SelfAttention,
+        post_attention_layernorm: RmsNorm,
+        mlp: FeedForward,
+    }
+}
+
+impl Block {
+    fn new(device: &Device, config: &LlamaConfig) -> Self {
+        Self {
+            input_layernorm: config.norm(device),
+            self_attn: SelfAttention::new(device, config),
+            post_attention_layernorm: config.norm(device),
+            mlp: FeedForward::new(device, config),
+        }
+    }
+
+    fn forward(&self, x: &Tensor, rotation: &Rotation, past: Past) -> Tensor {
+        let x = x + self.self_attn.forward(&self.input_layernorm.forward(x), rotation, past);
+        &x + self.mlp.forward(&self.post_attention_layernorm.forward(&x))
+    }
+}
+
+module! {
+    #[derive(Debug)]
+    struct SelfAttention {
+        q_proj: Linear,
+        k_proj: Linear,
+        v_proj: Linear,
+        o_proj: Linear,
+        dropout: Dropout,
+        head_dim: usize,
+    }
+}
+
+impl SelfAttention {
+    fn new(device: &Device, config: &LlamaConfig) -> Self {
+        let LlamaConfig { hidden_size, head_dim, attention_bias, .. } = *config;
+        let [queries, keys] =
+            [config.num_attention_heads, config.num_key_value_heads].map(|heads| heads * head_dim);
+        Self {
+            q_proj: config.linear(device, hidden_size, queries, attention_bias),
+            k_proj: config.linear(device, hidden_size, keys, attention_bias),
+            v_proj: config.linear(device, hidden_size, keys, attention_bias),
+            o_proj: config.linear(device, queries, hidden_size, attention_bias),
+            dropout: Dropout::new(config.attention_dropout),
+            head_dim,
+        }
+    }
+
+    fn forward(&self, x: &Tensor, rotation: &Rotation, past: Past) -> Tensor {
+        let [q, k, v] = [&self.q_proj, &self.k_proj, &self.v_proj].map(|layer| {
+            let y = layer.forward(x);
+            y.reshape([y.size(0), y.size(1), y.size(2) / self.head_dim, self.head_dim])
+        });
+        let projected = [rotation.apply(&q), rotation.apply(&k), v];
+        self.o_proj.forward(&decoder::attend(projected, &self.dropout, past))
+    }
+}
+
+module! {
+    #[derive(Debug)]
+    struct FeedForward {
+        gate_proj: Linear,
+        up_proj: Linear,
+        down_proj: Linear,
+    }
+}
+
+impl FeedForward {
+    fn new(device: &Device, config: &LlamaConfig) -> Self {
+        let LlamaConfig { hidden_size, intermediate_size, mlp_bias, .. } = *config;
+        Self {
+            gate_proj: config.linear(device, hidden_size, intermediate_size, mlp_bias),
+            up_proj: config.linear(device, hidden_size, intermediate_size, mlp_bias),
+            down_proj: config.linear(device, intermediate_size, hidden_size, mlp_bias),
+        }
+    }
+
+    fn forward(&self, x: &Tensor) -> Tensor {
+        self.down_proj.forward(&(self.gate_proj.forward(x).silu() * self.up_proj.forward(x)))
+    }
+}
