@@ -40,11 +40,15 @@ pub use bytes::Bytes;
 pub use device::{DeviceKind, Offload};
 pub use error::{Error, ErrorKind, Result};
 pub use graph::{DType, Element, Hint, Limits};
-pub use runtime::{Counters, Device, DeviceBuilder, Holder, Memory, Plan, Role};
+pub use runtime::{
+    Counters, Device, DeviceBuilder, Effect, Growth, LeakWatch, Line, LiveValue, Memory, Peak,
+    Plan, Recording, Snapshot, scope,
+};
 pub use tensor::{
     Attention, Axes, Conv, CrossEntropy, Integer, Operand, Outputs, Param, PerAxis, Pool,
     Reduction, Step, Tensor, checkpoint, grad, invertible,
 };
+pub use trace::Role;
 
 /// Locks state that is valid at every point where a panic can happen, so poisoning means nothing.
 fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {

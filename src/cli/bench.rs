@@ -8,6 +8,7 @@ use tightrope::{Bytes, Device, Plan, Result, Step, Tensor};
 
 use crate::options::{self, DeviceOptions};
 use crate::output::Output;
+use crate::recording::TraceOptions;
 use crate::workloads::{Backward, Name, Workload};
 
 #[derive(Args)]
@@ -21,6 +22,8 @@ pub struct Bench {
     /// Timed steps, after one that warms up
     #[arg(long, default_value = "2", value_parser = options::positive)]
     steps: usize,
+    #[command(flatten)]
+    traces: TraceOptions,
 }
 
 impl Bench {
@@ -39,11 +42,14 @@ impl Bench {
         }
         device.reset_peak();
         let (mut losses, mut seconds) = (vec![loss], Vec::new());
-        for _ in 0..self.steps {
-            let started = Instant::now();
-            losses.push(workload.step(&device)?.0);
-            seconds.push(started.elapsed().as_secs_f64());
-        }
+        self.traces.record(&device, || {
+            for _ in 0..self.steps {
+                let started = Instant::now();
+                losses.push(workload.step(&device)?.0);
+                seconds.push(started.elapsed().as_secs_f64());
+            }
+            Ok(())
+        })?;
         peak_bytes = peak_bytes.max(device.memory().peak_bytes);
         seconds.sort_by(f64::total_cmp);
         let median = f64::midpoint(seconds[(seconds.len() - 1) / 2], seconds[seconds.len() / 2]);

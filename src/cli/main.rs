@@ -6,6 +6,7 @@ mod finetune;
 mod hub;
 mod options;
 mod output;
+mod recording;
 mod traces;
 mod workloads;
 

@@ -77,6 +77,12 @@ pub(crate) trait Backend: Send {
 
     /// Waits for all launches and transfers, and reports any failure of it.
     fn wait(&mut self) -> Pending<'_, ()>;
+
+    /// After a wait, the nanoseconds of each launch that was [timed](Batch::is_timed) since the last
+    /// call. A device that cannot tell gives none.
+    fn take_times(&mut self) -> Vec<u64> {
+        Vec::new()
+    }
 }
 
 #[derive(Clone, Debug)]
@@ -137,4 +143,5 @@ pub(crate) struct Batch<'a> {
     pub kernels: &'a [Compiled],
     pub buffers: &'a [Arc<Buffer>],
     pub arguments: &'a [u32],
+    pub is_timed: bool,
 }

@@ -15,6 +15,16 @@ pub enum DType {
 }
 
 impl DType {
+    /// The memory that one element takes.
+    pub fn bytes(self) -> u64 {
+        4
+    }
+
+    /// The memory that a tensor takes, without padding.
+    pub(crate) fn bytes_of(self, shape: &[usize]) -> u64 {
+        shape.iter().product::<usize>() as u64 * self.bytes()
+    }
+
     /// The type of an operation on both: floats win over integers, and integers over booleans.
     pub(crate) fn promote(self, other: Self) -> Self {
         match (self, other) {

@@ -163,4 +163,6 @@ pub(crate) struct Profile {
     pub tier_bytes: u64,
     /// Whether plans fill arena memory with NaN as soon as it is dead.
     pub scrub: bool,
+    /// See [`DeviceBuilder::optimize`](crate::DeviceBuilder::optimize).
+    pub optimize: bool,
 }

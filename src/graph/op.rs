@@ -88,6 +88,41 @@ impl Op {
         )
     }
 
+    /// Whether it does any work, beyond passing on or addressing what exists.
+    pub fn computes(&self) -> bool {
+        let is_marker =
+            matches!(self, Self::Source(_) | Self::Alias(_) | Self::Transient | Self::Ensure(_));
+        !(is_marker || self.is_view() || self.is_fill())
+    }
+
+    /// What reports call it.
+    pub fn name(&self) -> &str {
+        match self {
+            Self::Source(_) => "tensor",
+            Self::Scalar(_) | Self::Literal(_) | Self::Size(_) => "fill",
+            Self::Iota => "arange",
+            Self::Unary(op) => op.name(),
+            Self::Binary(op) => op.name(),
+            Self::Select => "where",
+            Self::Alias(Derivative::Softmax { .. }) => "softmax",
+            Self::Alias(Derivative::Windows(_)) | Self::Shear { .. } => "unfold",
+            Self::Alias(Derivative::Inverse { .. }) => "invertible",
+            Self::Alias(_) | Self::Transient => "identity",
+            Self::Ensure(_) => "ensure",
+            Self::Reshape => "reshape",
+            Self::Permute(_) => "permute",
+            Self::Expand => "expand",
+            Self::Slice { .. } => "slice",
+            Self::Pad { .. } => "pad",
+            Self::Gather { .. } => "gather",
+            Self::Scatter { .. } => "scatter_add",
+            Self::Reduce(ReduceOp::Sum) => "sum",
+            Self::Reduce(ReduceOp::Max) => "max",
+            Self::Reduce(ReduceOp::Min) => "min",
+            Self::Matmul => "matmul",
+        }
+    }
+
     /// Whether all elements are equal and read no memory.
     pub fn is_fill(&self) -> bool {
         matches!(self, Self::Scalar(_) | Self::Literal(_) | Self::Size(_))
@@ -139,6 +174,29 @@ pub(crate) enum UnaryOp {
     Uniform,
 }
 
+impl UnaryOp {
+    fn name(self) -> &'static str {
+        match self {
+            Self::Neg => "neg",
+            Self::Abs => "abs",
+            Self::Exp => "exp",
+            Self::Log => "log",
+            Self::Log1p => "log1p",
+            Self::Sqrt => "sqrt",
+            Self::Rsqrt => "rsqrt",
+            Self::Tanh => "tanh",
+            Self::Sigmoid => "sigmoid",
+            Self::Sin => "sin",
+            Self::Cos => "cos",
+            Self::Erf => "erf",
+            Self::Floor => "floor",
+            Self::IsNan => "isnan",
+            Self::ToFloat | Self::ToInt => "cast",
+            Self::Uniform => "rand",
+        }
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum BinaryOp {
     Add,
@@ -158,6 +216,20 @@ pub(crate) enum BinaryOp {
 }
 
 impl BinaryOp {
+    fn name(self) -> &'static str {
+        match self {
+            Self::Add => "add",
+            Self::Sub => "sub",
+            Self::Mul => "mul",
+            Self::Div => "div",
+            Self::Pow => "pow",
+            Self::Max => "maximum",
+            Self::Min => "minimum",
+            Self::Eq | Self::Ne | Self::Lt | Self::Le => "compare",
+            Self::Mix => "rand",
+        }
+    }
+
     pub fn is_comparison(self) -> bool {
         matches!(self, Self::Eq | Self::Ne | Self::Lt | Self::Le)
     }

@@ -6,12 +6,12 @@ use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
 
-use super::program::{Access, Home, Operation, Program, ValueId};
+use super::program::{Access, Home, Operation, Program};
 use super::search::Layout;
 use super::split::{Effect, PieceId, Tiling};
 use super::timeline::{Run, SlotId};
 use super::traffic::{Traffic, traffic};
-use super::{Command, Contents, Holder, Plan, Purpose};
+use super::{Command, Contents, Plan, Purpose};
 use crate::graph::kernel::{
     Addressing, Body, Bounds, Instruction, Kernel, KernelKind, Launch, Operand, Region,
 };
@@ -33,12 +33,15 @@ pub(super) fn emit(layout: &Layout, profile: &Profile) -> Plan {
         tier_bytes,
         checks: program.check_reasons.clone(),
         unconstrained: layout.unconstrained,
-        holders: holders(program, tiling, layout),
+        values: program.values.clone(),
+        operations: program.operations.iter().map(|op| (op.result(), op.credit.clone())).collect(),
         ..Plan::default()
     };
     let pages = add_pages(&mut plan, program, tiling);
-    plan.contents = (tiling.pieces.iter().zip(&lineage.recipes).zip(&pages))
-        .map(|((piece, recipe), &page)| Contents {
+    plan.contents = (tiling.pieces.iter().zip(&lineage.recipes).zip(&pages).enumerate())
+        .map(|(id, ((piece, recipe), &page))| Contents {
+            value: piece.value,
+            number: id - tiling.pieces_of[piece.value].start,
             home: program.values[piece.value].home,
             bytes: piece.elements.start as u64 * WORD..piece.elements.end as u64 * WORD,
             page,
@@ -90,34 +93,6 @@ fn add_pages(plan: &mut Plan, program: &Program, tiling: &Tiling) -> Vec<Option<
     pages
 }
 
-/// What the arena holds when it is fullest, largest first.
-fn holders(program: &Program, tiling: &Tiling, layout: &Layout) -> Vec<Holder> {
-    let slots = &layout.timeline.slots;
-    let live = layout.timeline.live_bytes();
-    let peak = (0..live.len()).max_by_key(|&run| live[run]).unwrap_or(0);
-
-    let fetched = layout
-        .timeline
-        .moves
-        .iter()
-        .filter(|transfer| transfer.is_fetch)
-        .map(|t| (t.slot, t.piece));
-    let runs = layout.timeline.runs.iter().take(peak + 1);
-    let written = runs.filter_map(|run| Some((run.slots[0]?, tiling.tiles[run.tile].written())));
-    let tenants: FxHashMap<SlotId, ValueId> = (fetched.chain(written))
-        .filter(|&(slot, _)| (slots[slot].first..=slots[slot].last).contains(&peak))
-        .map(|(slot, piece)| (slot, tiling.pieces[piece].value))
-        .collect();
-    let mut bytes_of = FxHashMap::default();
-    for (slot, value) in tenants {
-        *bytes_of.entry(program.values[value].origin).or_default() += slots[slot].bytes;
-    }
-    let mut holders: Vec<Holder> =
-        bytes_of.into_iter().map(|(origin, bytes)| Holder { origin, bytes }).collect();
-    holders.sort_by_key(|holder| (std::cmp::Reverse(holder.bytes), holder.origin));
-    holders
-}
-
 struct Emitter<'a> {
     tiling: &'a Tiling,
     layout: &'a Layout,
@@ -162,7 +137,8 @@ impl Emitter<'_> {
             self.check_once();
         }
         let begins = self.layout.lineage.recipes[tile.written()].tiles[0] == run.tile;
-        self.push(launch, Purpose { pieces: tile.pieces.clone(), begins });
+        let (operation, pieces) = (Some(tile.operation), tile.pieces.clone());
+        self.push(launch, Purpose { operation, pieces, begins, recomputes: run.recomputed });
     }
 
     fn push(&mut self, launch: Launch, purpose: Purpose) {
@@ -179,7 +155,7 @@ impl Emitter<'_> {
 
     fn scrub(&mut self, slot: SlotId) {
         let launch = self.fill(self.slot_region(slot), f32::NAN.to_bits());
-        self.push(launch, Purpose { pieces: vec![None], begins: true });
+        self.push(launch, Purpose { pieces: vec![None], begins: true, ..Purpose::default() });
     }
 
     fn fill(&mut self, region: Region, word: u32) -> Launch {

@@ -23,6 +23,7 @@ mod order;
 mod overlap;
 mod place;
 mod program;
+mod reason;
 mod residency;
 mod search;
 mod sequence;
@@ -37,8 +38,12 @@ mod traffic;
 mod verify;
 
 use std::ops::Range;
+use std::sync::Arc;
 
+pub(crate) use fuse::Credit;
 pub(crate) use program::Home;
+use program::{Value, ValueId};
+pub(crate) use reason::Reason;
 pub(crate) use simplify::{CHECK_PASSED, Check};
 
 use crate::graph::kernel::{Kernel, Launch, Region};
@@ -70,12 +75,13 @@ pub(crate) struct Plan {
     pub recomputed_flops: u64,
     /// Whether a larger budget would give the same plan.
     pub unconstrained: bool,
-    /// What the arena holds when it is fullest, largest first.
-    pub holders: Vec<Holder>,
+    pub values: Vec<Value>,
+    /// The result of each operation, and what it stands for.
+    pub operations: Vec<(ValueId, Arc<Credit>)>,
     /// One for each launch.
-    purposes: Vec<Purpose>,
+    pub purposes: Vec<Purpose>,
     /// One for each piece.
-    contents: Vec<Contents>,
+    pub contents: Vec<Contents>,
 }
 
 impl Plan {
@@ -112,31 +118,31 @@ pub(crate) struct Transfer {
     /// The value whose space in the tier it uses. Intermediate values share that of `Arena`.
     pub home: Home,
     pub offset: u64,
-    piece: usize,
-}
-
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Holder {
-    pub origin: NodeId,
-    pub bytes: u64,
+    pub piece: usize,
 }
 
 /// What a launch means to read and write.
-#[derive(Clone)]
-struct Purpose {
+#[derive(Clone, Default)]
+pub(crate) struct Purpose {
+    /// `None` for a launch that only scrubs dead memory.
+    pub operation: Option<usize>,
     /// The piece behind each access.
-    pieces: Vec<Option<usize>>,
+    pub pieces: Vec<Option<usize>>,
     /// Whether it is the first to write its piece.
-    begins: bool,
+    pub begins: bool,
+    pub recomputes: bool,
 }
 
 #[derive(Clone)]
-struct Contents {
-    home: Home,
+pub(crate) struct Contents {
+    pub value: ValueId,
+    /// Which of its value's pieces it is.
+    pub number: usize,
+    pub home: Home,
     /// Where it lies in its value.
-    bytes: Range<u64>,
+    pub bytes: Range<u64>,
     /// The buffer, for a resident piece.
-    page: Option<usize>,
+    pub page: Option<usize>,
     /// How many launches make it whole.
     writes: usize,
     is_check: bool,
@@ -148,7 +154,7 @@ pub(crate) enum Failure {
     /// This node is [`Hint::NeverStore`](crate::Hint::NeverStore), but has to be stored.
     Stored {
         origin: NodeId,
-        reason: &'static str,
+        reason: Reason,
     },
     Other(Error),
 }

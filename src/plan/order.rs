@@ -22,6 +22,14 @@ pub(super) struct Schedule {
     pub loop_end: Vec<usize>,
 }
 
+impl Schedule {
+    /// One whole operation after another.
+    pub fn plain(tiling: &Tiling) -> Self {
+        let count = tiling.tiles.len();
+        Self { tiles: (0..count).collect(), loop_end: vec![count; count] }
+    }
+}
+
 pub(super) fn order(program: &Program, dependencies: &Dependencies, tiling: &Tiling) -> Schedule {
     let mut schedule = Schedule::default();
     let mut done = vec![false; program.operations.len()];

@@ -3,11 +3,11 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use super::Check;
+use super::{Check, Credit, Reason};
 use crate::graph::kernel::{Body, Bounds, Instruction, KernelKind, RESULT, Scalar};
 use crate::graph::{DType, Hint, NodeId};
 
-pub(super) type ValueId = usize;
+pub(crate) type ValueId = usize;
 pub(super) type OperationId = usize;
 
 /// Where a value lives.
@@ -24,13 +24,13 @@ pub(crate) enum Home {
 
 impl Home {
     /// The home that names the same memory before the step.
-    pub(super) fn before_update(self) -> Self {
+    pub fn before_update(self) -> Self {
         if let Self::Updated(source) = self { Self::Source(source) } else { self }
     }
 }
 
 #[derive(Clone, Debug)]
-pub(super) struct Value {
+pub(crate) struct Value {
     pub shape: Vec<usize>,
     pub dtype: DType,
     pub home: Home,
@@ -41,6 +41,7 @@ pub(super) struct Value {
     pub streamed: bool,
     /// The node of the original graph that it stands for.
     pub origin: NodeId,
+    pub reason: Reason,
 }
 
 impl Value {
@@ -152,6 +153,7 @@ pub(super) struct Operation {
     /// The result first.
     pub accesses: Vec<Access>,
     pub scalars: Vec<Scalar>,
+    pub credit: Arc<Credit>,
 }
 
 impl Operation {
@@ -164,6 +166,7 @@ impl Operation {
             parallel: 1,
             accesses: vec![Access::plain(to, vec![1]), Access::plain(from, vec![1])],
             scalars: Vec::new(),
+            credit: Arc::default(),
         }
     }
 

@@ -4,7 +4,7 @@ use std::rc::Rc;
 
 use super::evict::evict;
 use super::lineage::Lineage;
-use super::order::order;
+use super::order::{Schedule, order};
 use super::overlap::overlap;
 use super::place::{Placement, place};
 use super::program::Program;
@@ -59,7 +59,10 @@ impl<'a> Search<'a> {
     fn add_tiling(&mut self, piece_len: usize, max_tiles: usize) {
         let (program, profile) = (&*self.program, self.profile);
         self.piece_len = split(program, &profile.limits, piece_len, max_tiles).map(|tiling| {
-            let schedule = order(program, &self.dependencies, &tiling);
+            let schedule = match profile.optimize {
+                true => order(program, &self.dependencies, &tiling),
+                false => Schedule::plain(&tiling),
+            };
             let lineage = Lineage::new(program, tiling, schedule, profile);
             let largest = lineage.largest_piece;
             self.tilings.push(Rc::new(lineage));
@@ -152,6 +155,11 @@ impl<'a> Search<'a> {
         roomy.filter(|roomy| roomy.timeline.seconds <= 1.03 * full.timeline.seconds).or(Some(full))
     }
 
+    /// The layout for a budget that is no concern.
+    pub fn unlimited(&self) -> Layout {
+        self.fit(0, u64::MAX, 0).expect("everything fits an unlimited arena")
+    }
+
     /// The smallest layout found, to within `precision` bytes or a few percent.
     ///
     /// It does not depend on the budget. Heuristics can fail at a budget above one where they
@@ -159,7 +167,7 @@ impl<'a> Search<'a> {
     pub fn smallest(mut self, precision: u64) -> Layout {
         self.tilings.truncate(1);
         self.piece_len = Some(self.tilings[0].largest_piece);
-        let mut best = self.fit(0, u64::MAX, 0).expect("everything fits an unlimited arena");
+        let mut best = self.unlimited();
         let mut fruitless = 0;
         for tiling in 0.. {
             if fruitless == 3

@@ -5,6 +5,7 @@ use std::collections::{BTreeSet, BinaryHeap};
 
 use rustc_hash::FxHashMap;
 
+use super::Reason;
 use super::program::{Home, Operation, OperationId, Program, ValueId};
 
 /// Who reads and writes each value, and what has to wait for what.
@@ -54,7 +55,8 @@ pub(super) fn overwritten_values(program: &Program) -> FxHashMap<ValueId, ValueI
         .collect()
 }
 
-pub(super) fn sequence(program: &mut Program) {
+/// Without `optimize`, the order is the program's own wherever that is safe.
+pub(super) fn sequence(program: &mut Program, optimize: bool) {
     let overwritten = overwritten_values(program);
     for id in 0..program.operations.len() {
         let operation = &program.operations[id];
@@ -63,7 +65,7 @@ pub(super) fn sequence(program: &mut Program) {
         }
     }
     let order = loop {
-        match Scheduler::new(program).run() {
+        match Scheduler::new(program, optimize).run() {
             Ok(order) => break order,
             // As in a swap: the new value is needed by something that reads the old one.
             Err(stuck) => update_through_temporary(program, stuck),
@@ -76,7 +78,7 @@ pub(super) fn sequence(program: &mut Program) {
 fn update_through_temporary(program: &mut Program, update: OperationId) {
     let id = program.operations[update].result();
     let housed = program.values[id].clone();
-    program.values[id].home = Home::Arena;
+    (program.values[id].home, program.values[id].reason) = (Home::Arena, Reason::EarlyUpdate);
     let (len, dtype) = (housed.len(), housed.dtype);
     let copy = program.add_value(housed);
     program.operations.push(Operation::copy(id, copy, len, dtype));
@@ -90,17 +92,18 @@ struct Scheduler<'a> {
     ready: BTreeSet<OperationId>,
     /// Ready operations that cost no memory, and so go first.
     urgent: BinaryHeap<Reverse<OperationId>>,
+    optimize: bool,
 }
 
 impl<'a> Scheduler<'a> {
-    fn new(program: &'a Program) -> Self {
+    fn new(program: &'a Program, optimize: bool) -> Self {
         let dependencies = Dependencies::new(program);
         let waiting_for = (program.operations.iter().zip(&dependencies.barriers))
             .map(|(operation, barriers)| dependencies.producers(operation).count() + barriers.len())
             .collect();
         let unread = dependencies.readers.iter().map(Vec::len).collect();
         let (ready, urgent) = Default::default();
-        Self { program, dependencies, unread, waiting_for, ready, urgent }
+        Self { program, dependencies, unread, waiting_for, ready, urgent, optimize }
     }
 
     /// The order, or an update that waits for its own result.
@@ -162,7 +165,7 @@ impl<'a> Scheduler<'a> {
         let freed: usize = temporaries().filter(|&input| self.unread[input] == 1).map(len).sum();
         let result = operation.result();
         let is_free = !program.is_temporary(result) || len(result) <= freed.max(read / 64);
-        if is_free && self.ready.contains(&id) {
+        if self.optimize && is_free && self.ready.contains(&id) {
             self.urgent.push(Reverse(id));
         }
     }

@@ -5,6 +5,7 @@
 
 use std::sync::Arc;
 
+use super::Reason;
 use super::program::{Access, Home, Operation, Program, Value};
 use crate::graph::kernel::{Body, Bounds, Instruction, KernelKind, RESULT, Scalar};
 use crate::graph::{BinaryOp, Costs, DType, ReduceOp, shape};
@@ -60,6 +61,7 @@ fn split_off_parts(
         home: Home::Arena,
         transient: false,
         hint: None,
+        reason: Reason::Partial,
         ..program.values[first.result()].clone()
     };
     let partial = program.add_value(partial);
@@ -78,6 +80,7 @@ fn split_off_parts(
         parallel: result_axes,
         accesses: vec![result, Access::plain(partial, strides)],
         scalars: Vec::new(),
+        credit: first.credit.clone(),
     };
     merge.coalesce();
     merge

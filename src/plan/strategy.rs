@@ -14,9 +14,9 @@ use crate::graph::{Graph, NodeId, Profile};
 const RESIDENT_QUARTERS: [u64; 3] = [0, 2, 3];
 
 fn lower(graph: &Graph, rotated: &[NodeId], profile: &Profile) -> Result<Program, Failure> {
-    let mut program = fuse(&simplify(graph, rotated), &profile.limits)?;
+    let mut program = fuse(&simplify(graph, rotated, profile.optimize), profile)?;
     stage(&mut program, &profile.costs);
-    sequence(&mut program);
+    sequence(&mut program, profile.optimize);
     Ok(program)
 }
 
@@ -31,6 +31,9 @@ pub(super) fn choose(graph: &Graph, profile: &Profile, room: u64) -> Result<Layo
         Ok(())
     };
     let program = lower(graph, &[], profile)?;
+    if !profile.optimize {
+        return Ok(Search::new(program, profile)?.unlimited());
+    }
     let housed = resident_bytes(&program, limits);
     let mut best = None;
     fastest(program.clone(), &mut best)?;

@@ -33,6 +33,7 @@ impl Builder {
                 tier: self.tier,
                 tier_bytes: u64::MAX,
                 scrub: false,
+                optimize: true,
             },
             room,
         )

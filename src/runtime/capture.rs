@@ -4,8 +4,9 @@ use std::sync::Arc;
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::{Handle, Node, Origin, Recipe, Residence, Value};
+use super::{Handle, Label, Node, Origin, Recipe, Residence, Value};
 use crate::graph::{self, Graph, NodeId, Op, Update};
+use crate::trace::{Role, Site};
 use crate::{Error, ErrorKind, Result};
 
 /// The most operators that one step may have pending.
@@ -30,7 +31,7 @@ impl Request {
     /// Those of `values` that are still recipes, if any, and the request that computes them.
     pub(super) fn initialising<'a>(
         values: impl Iterator<Item = &'a Arc<Value>>,
-        origin: Origin,
+        origin: &Origin,
     ) -> Option<(Vec<Arc<Value>>, Self)> {
         let (values, recipes): (Vec<Arc<Value>>, Vec<Handle>) = values
             .filter_map(|value| match value.residence() {
@@ -38,7 +39,7 @@ impl Request {
                 _ => None,
             })
             .unzip();
-        (!values.is_empty()).then(|| (values, Self::outputs(recipes, origin)))
+        (!values.is_empty()).then(|| (values, Self::outputs(recipes, origin.clone())))
     }
 }
 
@@ -56,7 +57,7 @@ impl Capture {
     pub fn new(request: &Request) -> Result<Self> {
         let updates = request.updates.iter().flat_map(|(target, value)| [target, value]);
         let roots = request.outputs.iter().chain(&request.loads).chain(updates);
-        let pending = Pending::beneath(roots.map(|root| &***root), request.origin)?;
+        let pending = Pending::beneath(roots.map(|root| &***root), &request.origin)?;
 
         let mut copier = Copier { values: pending.values, ..Copier::default() };
         for node in pending.operators {
@@ -80,6 +81,19 @@ impl Capture {
         self.sources.iter().map(|(_, value)| value)
     }
 
+    /// The label of the value that an output becomes.
+    pub fn label_of(&self, output: NodeId) -> Arc<Label> {
+        let origin = self.origins[output].clone();
+        let role = match self.graph.nodes[output].op {
+            Op::Source(source) => self.sources[source].1.label.role,
+            _ if origin.is_backward() => Role::Gradient,
+            // Made from nothing, as random data is.
+            _ if self.sources.is_empty() => Role::Input,
+            _ => Role::Activation,
+        };
+        Label::of_tensor(role, origin)
+    }
+
     /// The value that an update overwrites.
     pub fn target(&self, update: &Update) -> &Arc<Value> {
         match self.graph.nodes[update.target].op {
@@ -98,10 +112,10 @@ struct Pending<'a> {
 }
 
 impl<'a> Pending<'a> {
-    fn beneath(roots: impl Iterator<Item = &'a Node>, origin: Origin) -> Result<Self> {
+    fn beneath(roots: impl Iterator<Item = &'a Node>, origin: &'a Origin) -> Result<Self> {
         let mut pending = Self { operators: Vec::new(), values: FxHashMap::default() };
         let mut seen = FxHashSet::default();
-        let mut stack: Vec<(&Node, Origin)> = roots.map(|root| (root, origin)).collect();
+        let mut stack: Vec<(&Node, &Origin)> = roots.map(|root| (root, origin)).collect();
         while let Some((node, reader)) = stack.pop() {
             if !seen.insert(node.id) {
                 continue;
@@ -111,7 +125,7 @@ impl<'a> Pending<'a> {
                 pending.values.insert(node.id, value);
             } else if !node.inputs.is_empty() {
                 pending.operators.push(node);
-                stack.extend(node.operands().iter().map(|input| (&**input, node.origin)));
+                stack.extend(node.operands().iter().map(|input| (&**input, &node.origin)));
             }
             if pending.operators.len() > MAX_PENDING_NODES {
                 return Err(pending.too_large());
@@ -122,9 +136,9 @@ impl<'a> Pending<'a> {
     }
 
     fn too_large(&self) -> Error {
-        let mut counts: FxHashMap<Origin, usize> = FxHashMap::default();
+        let mut counts: FxHashMap<Site, usize> = FxHashMap::default();
         for node in &self.operators {
-            *counts.entry(node.origin).or_default() += 1;
+            *counts.entry(node.origin.site().without_scope()).or_default() += 1;
         }
         let (line, count) =
             counts.into_iter().max_by_key(|&(_, count)| count).expect("it is not empty");
@@ -184,9 +198,9 @@ impl Copier {
         // Leaves are numbered out of order, and are never stored in the arena for long.
         if !node.inputs.is_empty() {
             graph.hints.extend(node.hint.map(|hint| (id, hint)));
-            graph.first_backward = graph.first_backward.or(node.origin.backward.then_some(id));
+            graph.first_backward = graph.first_backward.or(node.origin.is_backward().then_some(id));
         }
-        self.capture.origins.push(node.origin);
+        self.capture.origins.push(node.origin.clone());
         id
     }
 }

@@ -8,6 +8,8 @@ use std::sync::{Arc, Mutex, Weak};
 use super::Value;
 use super::engine::Engine;
 use super::planning::{PLAN_CACHE_WEIGHT, PlanCache};
+use super::recording::Log;
+use super::value::push_weak;
 use crate::device::{self, Buffer, Description, DeviceKind, Ledger, Offload, Tier};
 use crate::graph::{Limits, Profile};
 use crate::{Bytes, Result, lock};
@@ -39,8 +41,11 @@ pub(super) struct Shared {
     offload: Offload,
     /// The last run's inputs and outputs. Those that die are the next run's, if they are the right size.
     pub recent_buffers: Mutex<Vec<Arc<Buffer>>>,
-    /// Values that have been on the device, so that any of them can be moved off it.
+    /// Values that have been on the device or in the tier, so that any can be listed or moved.
     pub values: Mutex<Vec<Weak<Value>>>,
+    /// The peaks of the [`Device::measure`] calls that are running.
+    pub meters: Mutex<Vec<Weak<AtomicU64>>>,
+    pub recordings: Mutex<Vec<Weak<Mutex<Log>>>>,
     pub counts: Counts,
     /// The state of a SplitMix64 generator of keys for random tensors.
     random: Mutex<u64>,
@@ -68,6 +73,7 @@ pub struct DeviceBuilder {
     budget: Option<Bytes>,
     limits: Limits,
     scrub: bool,
+    unoptimized: bool,
     offload: Offload,
     offload_cap: Option<Bytes>,
     offload_directory: Option<PathBuf>,
@@ -118,6 +124,13 @@ impl DeviceBuilder {
         self
     }
 
+    /// With `false`, every operator's result is stored whole and in the program's order, as in an
+    /// eager library, whatever the budget. It shows what the planner saves, and checks its results.
+    pub fn optimize(mut self, optimize: bool) -> Self {
+        self.unoptimized = !optimize;
+        self
+    }
+
     /// Opens the device.
     ///
     /// # Errors
@@ -149,6 +162,7 @@ impl DeviceBuilder {
                 tier: tier.as_ref().map(|tier| tier.costs),
                 tier_bytes: tier.as_ref().map_or(0, |tier| tier.ledger.budget()),
                 scrub: self.scrub,
+                optimize: !self.unoptimized,
             },
             description,
             ledger,
@@ -158,34 +172,13 @@ impl DeviceBuilder {
             offload,
             recent_buffers: Mutex::default(),
             values: Mutex::default(),
+            meters: Mutex::default(),
+            recordings: Mutex::default(),
             counts: Counts::default(),
             random: Mutex::new(0),
         };
         Ok(Device { shared: Arc::new(shared) })
     }
-}
-
-/// A device's memory at one moment, as counted where it is allocated.
-///
-/// `live_bytes + cached_bytes + staging_bytes == reserved_bytes`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Memory {
-    /// The most that may be reserved.
-    pub budget_bytes: u64,
-    /// Everything taken from the device.
-    pub reserved_bytes: u64,
-    /// The most that was reserved since the device was opened, or since [`Device::reset_peak`].
-    pub peak_bytes: u64,
-    /// The values of tensors and parameters.
-    pub live_bytes: u64,
-    /// The last step's arena, and its inputs and outputs that have died. They hold nothing, and are
-    /// kept in case that step runs again. See [`Device::release_cache`].
-    pub cached_bytes: u64,
-    /// The buffers through which data reaches the device.
-    pub staging_bytes: u64,
-    /// The space taken in the offload tier, which is no part of the budget.
-    pub offloaded_bytes: u64,
 }
 
 /// What a device has done, for finding work that a loop repeats or accumulates by mistake.
@@ -239,37 +232,13 @@ impl Device {
         self.shared.offload
     }
 
+    pub(super) fn budget(&self) -> u64 {
+        self.shared.ledger.budget()
+    }
+
     /// The limits that plans keep to.
     pub fn limits(&self) -> Limits {
         self.shared.profile.limits
-    }
-
-    /// The memory in use. It never waits.
-    pub fn memory(&self) -> Memory {
-        let Shared { ledger, counts, tier, recent_buffers, .. } = &*self.shared;
-        let dead: u64 = lock(recent_buffers)
-            .iter()
-            .filter(|buffer| Arc::strong_count(buffer) == 1)
-            .map(|buffer| buffer.bytes())
-            .sum();
-        let reserved_bytes = ledger.reserved();
-        let staging_bytes = counts.staging_bytes.load(Relaxed).min(reserved_bytes);
-        let cached_bytes =
-            (counts.arena_bytes.load(Relaxed) + dead).min(reserved_bytes - staging_bytes);
-        Memory {
-            budget_bytes: ledger.budget(),
-            reserved_bytes,
-            peak_bytes: ledger.peak(),
-            live_bytes: reserved_bytes - staging_bytes - cached_bytes,
-            cached_bytes,
-            staging_bytes,
-            offloaded_bytes: tier.as_ref().map_or(0, |tier| tier.ledger.reserved()),
-        }
-    }
-
-    /// Starts [`Memory::peak_bytes`] afresh from what is reserved now.
-    pub fn reset_peak(&self) {
-        self.shared.ledger.reset_peak();
     }
 
     /// Counts of the work done so far.
@@ -293,21 +262,20 @@ impl Device {
     }
 
     pub(super) fn register(&self, value: Arc<Value>) -> Arc<Value> {
-        let mut values = lock(&self.shared.values);
-        if values.len() == values.capacity() {
-            values.retain(|value| value.strong_count() > 0);
-            values.sort_unstable_by_key(Weak::as_ptr);
-            values.dedup_by(|a, b| a.ptr_eq(b));
-            let live = values.len();
-            values.reserve(live);
+        if !value.is_registered.swap(true, Relaxed) {
+            push_weak(&self.shared.values, &value);
         }
-        values.push(Arc::downgrade(&value));
         value
     }
 
-    /// Changes whenever a random tensor is made.
-    pub(crate) fn random_state(&self) -> u64 {
+    /// Where the sequence of random tensors has got to. Save it to resume a run exactly.
+    pub fn random_state(&self) -> u64 {
         *lock(&self.shared.random)
+    }
+
+    /// Continues the sequence of random tensors from a [`random_state`](Self::random_state).
+    pub fn set_random_state(&self, state: u64) {
+        *lock(&self.shared.random) = state;
     }
 
     pub(crate) fn next_random_key(&self) -> u64 {

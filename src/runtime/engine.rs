@@ -49,6 +49,7 @@ impl Device {
         if engine.interrupted {
             // That run has had its error. A lasting fault will show again.
             _ = engine.backend.wait().await;
+            engine.backend.take_times();
             engine.interrupted = false;
         }
         Executor { device: self, engine, spare_buffers: Vec::new(), spare_extents: Vec::new() }

@@ -5,6 +5,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use super::capture::Capture;
 use super::engine::Executor;
+use super::explain::{Account, Measurement};
 use super::homes::Housing;
 use super::{Device, Handle, Origin, Request, Residence, Value};
 use crate::device::{Batch, Transfer};
@@ -34,14 +35,14 @@ impl Device {
         let value = match tensor.value() {
             Some(value) => value,
             None => {
-                let request = Request::outputs(vec![tensor.clone()], origin);
+                let request = Request::outputs(vec![tensor.clone()], origin.clone());
                 let value = executor.run(&request).await?.outputs.remove(0);
                 tensor.remember(value.clone());
                 value
             }
         };
-        value.ensure_intact(tensor.origin)?;
-        executor.initialise(vec![value.clone()], origin).await?;
+        value.ensure_intact(&tensor.origin)?;
+        executor.initialise(vec![value.clone()], &origin).await?;
         let infallible = |words: &[u32]| {
             sink(words);
             Ok(())
@@ -56,20 +57,26 @@ impl Executor<'_> {
         let due = self.device.due_for_initialisation(&capture);
         if !due.is_empty() {
             // A step that is refused must not have changed anything.
-            self.device.report(&capture, request.origin)?;
-            self.initialise(due, request.origin).await?;
+            self.device.report(&capture, &request.origin)?;
+            self.initialise(due, &request.origin).await?;
         }
-        self.execute(&capture, request.origin).await
+        self.execute(&capture, &request.origin).await
     }
 
-    async fn execute(&mut self, capture: &Capture, origin: Origin) -> Result<Outcome> {
-        let accepted = self.device.accept(capture)?;
+    async fn execute(&mut self, capture: &Capture, origin: &Origin) -> Result<Outcome> {
+        let accepted = self.device.accept(capture, origin)?;
+        let account = self
+            .device
+            .is_recording()
+            .then(|| Account::new(self.device, capture, &accepted, origin));
         let plan = &accepted.planned.plan;
         let kernels = self.compile(&accepted.planned).await?;
         self.engine.interrupted = true;
         let housing = self.house(capture, plan, &accepted.evicted).await?;
 
+        let reserved_bytes = self.device.note_use();
         let batch = Batch {
+            is_timed: account.is_some(),
             launches: &[],
             kernels,
             buffers: &housing.buffers,
@@ -98,21 +105,25 @@ impl Executor<'_> {
         }
         self.engine.backend.wait().await?;
         self.engine.interrupted = false;
+        if let Some(account) = account {
+            let nanoseconds = self.engine.backend.take_times();
+            self.device.add_to_recordings(account, Measurement { reserved_bytes, nanoseconds });
+        }
         for update in &capture.graph.updates {
-            capture.target(update).move_to(Residence::Overwritten(origin));
+            capture.target(update).move_to(Residence::Overwritten(origin.clone()));
         }
         Ok(Outcome { outputs: housing.outputs, updated })
     }
 
     /// Gives each updated value's memory to its successor. Poisoning it now means that an error, a
     /// panic or a dropped future all leave the truth.
-    fn poison_targets(&self, capture: &Capture, origin: Origin) -> Vec<Arc<Value>> {
+    fn poison_targets(&self, capture: &Capture, origin: &Origin) -> Vec<Arc<Value>> {
         let succeed = |target: &Arc<Value>| {
             let residence = match target.residence() {
                 Residence::Pages(pages, _stale_copy) => Residence::Pages(pages, None),
                 other => other,
             };
-            target.move_to(Residence::Poisoned(origin));
+            target.move_to(Residence::Poisoned(origin.clone()));
             self.device.register(Value::new(
                 &target.shape,
                 target.dtype,
@@ -124,7 +135,7 @@ impl Executor<'_> {
     }
 
     /// Computes the initial values among `values`, after any that those are made from.
-    async fn initialise(&mut self, values: Vec<Arc<Value>>, origin: Origin) -> Result<()> {
+    async fn initialise(&mut self, values: Vec<Arc<Value>>, origin: &Origin) -> Result<()> {
         let mut pending = vec![values];
         while let Some(values) = pending.pop() {
             let Some((values, request)) = Request::initialising(values.iter(), origin) else {
@@ -175,7 +186,7 @@ impl Executor<'_> {
             match check {
                 _ if word == [CHECK_PASSED] => {}
                 Check::Index { origin, axis_length } => {
-                    let (index, line) = (word[0].cast_signed(), capture.origins[*origin]);
+                    let (index, line) = (word[0].cast_signed(), &capture.origins[*origin]);
                     let message = format!(
                         "index {index} is out of range for an axis of length {axis_length}, at {line}"
                     );

@@ -54,7 +54,7 @@ impl Executor<'_> {
         evicted: &[Arc<Value>],
     ) -> Result<Housing> {
         let is_new_input = |value: &Arc<Value>| {
-            value.label.is_none() && matches!(value.residence(), Residence::Outside(_))
+            !value.label.is_param && matches!(value.residence(), Residence::Outside(_))
         };
         let new_inputs: Vec<bool> = capture.values().map(is_new_input).collect();
         self.make_room(capture, plan, evicted).await?;
@@ -72,8 +72,8 @@ impl Executor<'_> {
             self.add_to(&mut housing, Home::Source(n), &residence, new_inputs[n]);
         }
 
-        let outputs = capture.graph.outputs.iter().map(|&output| &capture.graph.nodes[output]);
-        for (n, node) in outputs.enumerate() {
+        for (n, &output) in capture.graph.outputs.iter().enumerate() {
+            let node = &capture.graph.nodes[output];
             let residence = match plan.is_streamed(Home::Output(n)) {
                 true => Residence::Tier(self.allocate_extent(unpadded_bytes(&node.shape))?),
                 false => Residence::Pages(self.allocate_pages(&node.shape).await?, None),
@@ -82,7 +82,7 @@ impl Executor<'_> {
             housing.outputs.push(self.device.register(Value::new(
                 &node.shape,
                 node.dtype,
-                None,
+                capture.label_of(output),
                 residence,
             )));
         }
@@ -156,7 +156,7 @@ impl Executor<'_> {
         Ok(pages)
     }
 
-    async fn bring_to_tier(&mut self, value: &Value) -> Result<Arc<Extent>> {
+    async fn bring_to_tier(&mut self, value: &Arc<Value>) -> Result<Arc<Extent>> {
         let extent = match value.residence() {
             // An unchanged value is never written twice.
             Residence::Tier(extent) | Residence::Pages(_, Some(extent)) => extent,
@@ -177,6 +177,7 @@ impl Executor<'_> {
             }
         };
         value.move_to(Residence::Tier(extent.clone()));
+        self.device.register(value.clone());
         Ok(extent)
     }
 

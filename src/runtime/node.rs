@@ -7,7 +7,7 @@
 
 use std::any::Any;
 use std::ops::Deref;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, OnceLock};
 
 use rustc_hash::FxHashSet;
@@ -36,6 +36,9 @@ pub(crate) struct Node {
     pub attachment: OnceLock<Box<dyn Any + Send + Sync>>,
     pub device: Device,
     state: Mutex<State>,
+    /// How many handles point at it, and how many nodes are made from it. Only reports read these.
+    pub(super) handles: AtomicUsize,
+    pub(super) users: AtomicUsize,
 }
 
 #[derive(Default)]
@@ -60,7 +63,8 @@ impl Node {
         }
     }
 
-    pub fn remember(&self, value: Arc<Value>) {
+    pub fn remember(self: &Arc<Self>, value: Arc<Value>) {
+        value.add_node(self);
         let change = self.update(|state| state.value = Some(value));
         for input in &self.inputs {
             input.add_needs(change);
@@ -90,8 +94,17 @@ impl Node {
         found
     }
 
+    fn distinct_inputs(&self) -> impl Iterator<Item = &Arc<Self>> {
+        let is_first =
+            |at: &usize| self.inputs[..*at].iter().all(|seen| seen.id != self.inputs[*at].id);
+        (0..self.inputs.len()).filter(is_first).map(|at| &self.inputs[at])
+    }
+
     /// Gives up the nodes that this one keeps alive: its inputs, or the recipe of its value.
     fn hand_over(&mut self, pending: &mut Vec<Arc<Self>>) {
+        for input in self.distinct_inputs() {
+            input.users.fetch_sub(1, Relaxed);
+        }
         pending.append(&mut self.inputs);
         if let Recipe::Value(value) = std::mem::replace(&mut self.recipe, Recipe::Scalar(0))
             && let Some(Residence::Unevaluated(recipe)) =
@@ -153,7 +166,7 @@ impl Handle {
     ) -> Self {
         static NEXT_ID: AtomicU64 = AtomicU64::new(0);
         device.shared.counts.nodes.fetch_add(1, Relaxed);
-        Self::to(&Arc::new(Node {
+        let node = Arc::new(Node {
             id: NEXT_ID.fetch_add(1, Relaxed),
             recipe,
             inputs: inputs.iter().map(|input| input.0.clone()).collect(),
@@ -164,7 +177,16 @@ impl Handle {
             attachment: OnceLock::new(),
             device: device.clone(),
             state: Mutex::default(),
-        }))
+            handles: AtomicUsize::new(0),
+            users: AtomicUsize::new(0),
+        });
+        for input in node.distinct_inputs() {
+            input.users.fetch_add(1, Relaxed);
+        }
+        if let Recipe::Value(value) = &node.recipe {
+            value.add_node(&node);
+        }
+        Self::to(&node)
     }
 
     #[track_caller]
@@ -173,6 +195,7 @@ impl Handle {
     }
 
     pub fn to(node: &Arc<Node>) -> Self {
+        node.handles.fetch_add(1, Relaxed);
         node.add_needs(1);
         Self(node.clone())
     }
@@ -194,6 +217,7 @@ impl Clone for Handle {
 
 impl Drop for Handle {
     fn drop(&mut self) {
+        self.0.handles.fetch_sub(1, Relaxed);
         self.0.add_needs(-1);
     }
 }

@@ -2,12 +2,14 @@
 
 use std::cmp::Reverse;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, OnceLock, Weak};
+use std::sync::{Arc, OnceLock};
 
 use rustc_hash::FxHashSet;
 
 use super::cache::Cache;
 use super::capture::Capture;
+use super::explain::{Account, refusal};
+use super::value::upgrade_all;
 use super::{Device, Origin, Plan, Request, Residence, Value};
 use crate::device::Compiled;
 use crate::graph::Graph;
@@ -23,7 +25,7 @@ const LEAST_PLAN_WEIGHT: usize = 1 << 9;
 pub(super) type PlanCache = Cache<Graph, Arc<Planned>>;
 
 pub(super) struct Planned {
-    pub plan: plan::Plan,
+    pub plan: Arc<plan::Plan>,
     /// The room that it was made for.
     room: u64,
     pub kernels: OnceLock<Vec<Compiled>>,
@@ -43,21 +45,20 @@ pub(super) struct Accepted {
     /// The values that the step does not use, and that have to move to the tier to make room.
     pub evicted: Vec<Arc<Value>>,
     /// The bytes of those that stay.
-    other_bytes: u64,
+    pub other_bytes: u64,
 }
 
 impl Device {
     /// Plans a request without running any of it.
     pub(crate) fn dry_run(&self, request: &Request) -> Result<Plan> {
-        self.report(&Capture::new(request)?, request.origin)
+        self.report(&Capture::new(request)?, &request.origin)
     }
 
     /// The plan of a step, together with that which computes its initial values first.
-    pub(super) fn report(&self, capture: &Capture, origin: Origin) -> Result<Plan> {
+    pub(super) fn report(&self, capture: &Capture, origin: &Origin) -> Result<Plan> {
         let report = |capture: &Capture| {
-            self.accept(capture).map(|accepted| {
-                Plan::new(self, capture, &accepted.planned.plan, accepted.other_bytes)
-            })
+            self.accept(capture, origin)
+                .map(|accepted| Plan::new(self, Account::new(self, capture, &accepted, origin)))
         };
         let Some((_, prologue)) =
             Request::initialising(self.due_for_initialisation(capture).iter(), origin)
@@ -85,11 +86,11 @@ impl Device {
             .collect()
     }
 
-    pub(super) fn accept(&self, capture: &Capture) -> Result<Accepted> {
+    pub(super) fn accept(&self, capture: &Capture, origin: &Origin) -> Result<Accepted> {
         let shared = &self.shared;
         let (budget, staging_bytes) = (shared.ledger.budget(), shared.description.staging_bytes);
         let used: u64 = capture.values().map(|value| value.resident_bytes()).sum();
-        let mut other_bytes = self.memory().live_bytes.saturating_sub(used);
+        let mut other_bytes = self.totals().pages.saturating_sub(used);
         let immovable = staging_bytes + if shared.tier.is_some() { 0 } else { other_bytes };
         let planned = self.planned(capture, budget.saturating_sub(immovable))?;
 
@@ -104,23 +105,25 @@ impl Device {
                 }
             }
         }
-        if is_over(other_bytes) {
-            let refusal = refusal(&Plan::new(self, capture, &planned.plan, other_bytes));
-            let Some(wanted) = planned.plan.wanted_tier_bytes else { return Err(refusal) };
-            let [wanted, cap] = [wanted, shared.profile.tier_bytes].map(Bytes::new);
-            return Err(refusal.with_note(&format!(
-                "the offload tier is full: the step would put {wanted} there, and its cap is {cap}"
-            )));
+        let fits = !is_over(other_bytes);
+        let accepted = Accepted { planned, evicted, other_bytes };
+        if fits {
+            return Ok(accepted);
         }
-        Ok(Accepted { planned, evicted, other_bytes })
+        let smallest = Plan::new(self, Account::new(self, capture, &accepted, origin));
+        let refusal = refusal(&smallest, self.offload());
+        let Some(wanted) = accepted.planned.plan.wanted_tier_bytes else { return Err(refusal) };
+        let [wanted, cap] = [wanted, shared.profile.tier_bytes].map(Bytes::new);
+        Err(refusal.with_note(&format!(
+            "the offload tier is full: the step would put {wanted} there, and its cap is {cap}"
+        )))
     }
 
     /// The values on the device that a step does not use, largest first.
-    fn other_values(&self, capture: &Capture) -> Vec<Arc<Value>> {
-        let mut seen: FxHashSet<*const Value> = capture.values().map(Arc::as_ptr).collect();
-        let mut others: Vec<Arc<Value>> =
-            lock(&self.shared.values).iter().filter_map(Weak::upgrade).collect();
-        others.retain(|value| value.resident_bytes() > 0 && seen.insert(Arc::as_ptr(value)));
+    pub(super) fn other_values(&self, capture: &Capture) -> Vec<Arc<Value>> {
+        let used: FxHashSet<*const Value> = capture.values().map(Arc::as_ptr).collect();
+        let mut others = upgrade_all(&self.shared.values);
+        others.retain(|value| value.resident_bytes() > 0 && !used.contains(&Arc::as_ptr(value)));
         others.sort_by_cached_key(|value| Reverse(value.resident_bytes()));
         others
     }
@@ -138,36 +141,21 @@ impl Device {
             plan::plan(&capture.graph, &shared.profile, room).map_err(|failure| match failure {
                 Failure::Other(error) => error,
                 Failure::Stored { origin, reason } => {
-                    let (node, line) = (&capture.graph.nodes[origin], capture.origins[origin]);
+                    let (node, line) = (&capture.graph.nodes[origin], &capture.origins[origin]);
                     let message = format!(
-                        "the {}{:?} tensor made at {line} is never to be stored, but {reason}",
-                        node.dtype, node.shape
+                        "the {}{:?} tensor made at {line} is never to be stored, but {}",
+                        node.dtype,
+                        node.shape,
+                        reason.text()
                     );
                     Error::new(ErrorKind::WouldStore, message)
                 }
             })?;
         let weight = (plan.commands.len() + capture.graph.nodes.len()).max(LEAST_PLAN_WEIGHT);
-        let planned = Arc::new(Planned { plan, room, kernels: OnceLock::new() });
+        let planned = Arc::new(Planned { plan: Arc::new(plan), room, kernels: OnceLock::new() });
         if planned.suits(room) {
             lock(&shared.plans).insert(capture.graph.clone(), planned.clone(), weight);
         }
         Ok(planned)
     }
-}
-
-fn refusal(smallest: &Plan) -> Error {
-    // A round figure, with slack for the few results that a training loop keeps between steps.
-    let unit = if smallest.peak_bytes() >= 64 << 20 { 1 << 20 } else { 1 << 10 };
-    let fits_in = (smallest.peak_bytes() + unit / 2).next_multiple_of(unit);
-    let suggestion = if unit == 1 << 20 {
-        format!("{}MiB", fits_in >> 20)
-    } else {
-        format!("{}KiB", fits_in >> 10)
-    };
-    let message = format!(
-        "the step does not fit in a budget of {}; it fits in {suggestion} or more\n{}",
-        Bytes::new(smallest.budget_bytes()),
-        smallest.breakdown(),
-    );
-    Error::refusal(message.trim_end().to_owned(), fits_in)
 }

@@ -1,59 +1,32 @@
 //! Values that outlive a plan, and where each one lives.
 
-use std::fmt;
+use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Mutex, OnceLock, Weak};
 
-use super::{Handle, Origin};
+use super::{Handle, Node, Origin};
 use crate::device::{Buffer, Extent};
 use crate::graph::DType;
 use crate::lock;
+use crate::trace::Role;
 use crate::{Error, ErrorKind, Result};
 
-/// What memory is for.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-#[non_exhaustive]
-pub enum Role {
-    /// A parameter of a model.
-    Weight,
-    /// An optimizer's state.
-    Optimizer,
-    /// Data that the step reads.
-    Input,
-    /// A value that the step returns.
-    Output,
-    /// An intermediate value of a forward pass.
-    Activation,
-    /// An intermediate value of a backward pass.
-    Gradient,
-    /// Alignment, and gaps in the arena.
-    Padding,
-    /// The buffers through which data reaches the device.
-    Staging,
-    /// Tensors that the program holds and the step does not use.
-    Other,
-}
-
-impl fmt::Display for Role {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(match self {
-            Self::Weight => "weights",
-            Self::Optimizer => "optimizer state",
-            Self::Input => "inputs",
-            Self::Output => "outputs",
-            Self::Activation => "activations",
-            Self::Gradient => "gradients",
-            Self::Padding => "padding",
-            Self::Staging => "staging",
-            Self::Other => "other tensors",
-        })
-    }
-}
-
-/// What all the successive values of one parameter share.
+/// A value in the user's terms. All the successive values of one parameter share theirs.
 pub(crate) struct Label {
     pub role: Role,
     pub name: OnceLock<String>,
     pub origin: Origin,
+    /// Whether a parameter owns the value, and so may overwrite it.
+    pub is_param: bool,
+}
+
+impl Label {
+    pub fn of_param(role: Role, origin: Origin) -> Arc<Self> {
+        Arc::new(Self { role, name: OnceLock::new(), origin, is_param: true })
+    }
+
+    pub fn of_tensor(role: Role, origin: Origin) -> Arc<Self> {
+        Arc::new(Self { role, name: OnceLock::new(), origin, is_param: false })
+    }
 }
 
 /// Data outside the device, which can be read a part at a time and more than once.
@@ -86,26 +59,26 @@ pub(crate) enum Residence {
 pub(crate) struct Value {
     pub shape: Vec<usize>,
     pub dtype: DType,
-    /// Present if a parameter owns the value, and so may overwrite it.
-    pub label: Option<Arc<Label>>,
+    pub label: Arc<Label>,
+    /// Whether its device lists it.
+    pub(super) is_registered: AtomicBool,
+    /// The nodes that are this value, or that a read left it with.
+    nodes: Mutex<Vec<Weak<Node>>>,
     residence: Mutex<Residence>,
     /// Initial values that are made from this one, and so are computed before it is overwritten.
     copies: Mutex<Vec<Weak<Value>>>,
 }
 
 impl Value {
-    pub fn new(
-        shape: &[usize],
-        dtype: DType,
-        label: Option<Arc<Label>>,
-        at: Residence,
-    ) -> Arc<Self> {
+    pub fn new(shape: &[usize], dtype: DType, label: Arc<Label>, at: Residence) -> Arc<Self> {
         Arc::new(Self {
             shape: shape.to_vec(),
             dtype,
             label,
             residence: Mutex::new(at),
             copies: Mutex::default(),
+            is_registered: AtomicBool::new(false),
+            nodes: Mutex::default(),
         })
     }
 
@@ -119,13 +92,31 @@ impl Value {
     }
 
     pub fn add_copy(&self, copy: &Arc<Self>) {
-        let mut copies = lock(&self.copies);
-        copies.retain(|copy| copy.strong_count() > 0);
-        copies.push(Arc::downgrade(copy));
+        push_weak(&self.copies, copy);
+    }
+
+    pub(super) fn add_node(&self, node: &Arc<Node>) {
+        push_weak(&self.nodes, node);
+    }
+
+    pub(super) fn nodes(&self) -> Vec<Arc<Node>> {
+        upgrade_all(&self.nodes)
+    }
+
+    /// The size of its elements, without padding.
+    pub fn bytes(&self) -> u64 {
+        self.dtype.bytes_of(&self.shape)
+    }
+
+    pub fn offloaded_bytes(&self) -> u64 {
+        match &*lock(&self.residence) {
+            Residence::Tier(extent) | Residence::Pages(_, Some(extent)) => extent.bytes(),
+            _ => 0,
+        }
     }
 
     pub(super) fn copies(&self) -> Vec<Arc<Self>> {
-        lock(&self.copies).iter().filter_map(Weak::upgrade).collect()
+        upgrade_all(&self.copies)
     }
 
     pub fn resident_bytes(&self) -> u64 {
@@ -136,13 +127,13 @@ impl Value {
     }
 
     pub fn name(&self) -> Option<&str> {
-        self.label.as_ref()?.name.get().map(String::as_str)
+        self.label.name.get().map(String::as_str)
     }
 
     /// Fails if the contents are gone. `reader` is the line that wants them.
-    pub fn ensure_intact(&self, reader: Origin) -> Result<()> {
+    pub fn ensure_intact(&self, reader: &Origin) -> Result<()> {
         let parameter = || self.name().map_or("a parameter".into(), |name| format!("`{name}`"));
-        match *lock(&self.residence) {
+        match &*lock(&self.residence) {
             Residence::Overwritten(step) => Err(Error::new(
                 ErrorKind::Overwritten,
                 format!(
@@ -162,4 +153,19 @@ impl Value {
             _ => Ok(()),
         }
     }
+}
+
+/// Adds to a list, which is rid of the dead whenever it would grow.
+pub(super) fn push_weak<T>(list: &Mutex<Vec<Weak<T>>>, item: &Arc<T>) {
+    let mut list = lock(list);
+    if list.len() == list.capacity() {
+        list.retain(|item| item.strong_count() > 0);
+        let live = list.len();
+        list.reserve(live);
+    }
+    list.push(Arc::downgrade(item));
+}
+
+pub(super) fn upgrade_all<T>(list: &Mutex<Vec<Weak<T>>>) -> Vec<Arc<T>> {
+    lock(list).iter().filter_map(Weak::upgrade).collect()
 }

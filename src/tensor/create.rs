@@ -5,7 +5,8 @@ use std::sync::Arc;
 
 use super::{Tensor, assert_addressable};
 use crate::graph::{DType, Element, Op};
-use crate::runtime::{Device, Loader, Recipe, Residence, Value};
+use crate::runtime::{Device, Label, Loader, Origin, Recipe, Residence, Value};
+use crate::trace::Role;
 
 impl Tensor {
     /// A tensor of `data` in row-major order. It moves to the device when a step first needs it.
@@ -51,7 +52,8 @@ impl Tensor {
         dtype: DType,
         loader: impl Loader + 'static,
     ) -> Self {
-        let value = Value::new(shape, dtype, None, Residence::Outside(Arc::new(loader)));
+        let label = Label::of_tensor(Role::Input, Origin::caller());
+        let value = Value::new(shape, dtype, label, Residence::Outside(Arc::new(loader)));
         Self::from_recipe(device, Recipe::Value(value), &[], shape, dtype)
     }
 

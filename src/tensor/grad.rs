@@ -8,7 +8,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use super::Tensor;
 use super::inverse::Rebuilt;
 use crate::graph::{BinaryOp, DType, Derivative, Op, ReduceOp, UnaryOp, shape};
-use crate::runtime::{Node, Origin, Recipe};
+use crate::runtime::{Node, Recipe};
 use crate::{Error, ErrorKind, Result};
 
 /// The gradients of `loss` with respect to `inputs`.
@@ -76,7 +76,7 @@ pub(crate) fn gradients(loss: &Tensor, inputs: &[&Tensor]) -> Vec<Option<Tensor>
             sums.remove(&node.id)
         };
         let (Some(upstream), Recipe::Op(op)) = (upstream, &node.recipe) else { continue };
-        Origin { backward: true, ..node.origin }.pin(|| {
+        node.origin.backward(op.name()).pin(|| {
             rebuilt.learn_from(node);
             let (output, operands) = (
                 rebuilt.get(node),

@@ -2,12 +2,13 @@
 
 use std::fmt;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, OnceLock};
+use std::sync::{Arc, Mutex};
 
 use super::Tensor;
 use crate::Result;
 use crate::lock;
-use crate::runtime::{Handle, Label, Node, Origin, Recipe, Residence, Role, Value};
+use crate::runtime::{Handle, Label, Node, Origin, Recipe, Residence, Value};
+use crate::trace::Role;
 
 /// A cell that holds a tensor, and that a [`Step`](crate::Step) overwrites in place.
 ///
@@ -34,7 +35,7 @@ impl Param {
 
     #[track_caller]
     pub(crate) fn with_role(initial: Tensor, role: Role) -> Self {
-        let label = Arc::new(Label { role, name: OnceLock::new(), origin: Origin::caller() });
+        let label = Label::of_param(role, Origin::caller());
         let current = Mutex::new(owned_copy(initial, &label));
         Self(Arc::new(Cell { current, label, trainable: AtomicBool::new(true) }))
     }
@@ -109,9 +110,9 @@ fn owned_copy(tensor: Tensor, label: &Arc<Label>) -> Tensor {
         _ => None,
     };
     let residence = outside.unwrap_or_else(|| Residence::Unevaluated(tensor.node.clone()));
-    let value = Value::new(tensor.shape(), tensor.dtype(), Some(label.clone()), residence);
+    let value = Value::new(tensor.shape(), tensor.dtype(), label.clone(), residence);
     for original in Node::ancestors([&**tensor.node]).into_iter().filter_map(Node::value) {
-        if original.label.is_some() {
+        if original.label.is_param {
             original.add_copy(&value);
         }
     }

@@ -114,8 +114,9 @@ impl fmt::Debug for Tensor {
 /// runs a kernel or waits, as [`Tensor::show`] does. A precision, as in `{:.2}`, applies to floats.
 impl fmt::Display for Tensor {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let text =
-            self.is_at_hand().then(|| self.text(f.precision(), self.node.origin).now_or_never());
+        let text = self
+            .is_at_hand()
+            .then(|| self.text(f.precision(), self.node.origin.clone()).now_or_never());
         match text.flatten() {
             Some(Ok(text)) => f.write_str(&text),
             _ => fmt::Debug::fmt(self, f),

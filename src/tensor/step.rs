@@ -94,7 +94,7 @@ impl Step {
         let origin = Origin::caller();
         async move {
             let shared = self.shared_outputs();
-            let outcome = self.device.run(&self.request(&shared, origin)).await?;
+            let outcome = self.device.run(&self.request(&shared, origin.clone())).await?;
             let tensor =
                 |value| origin.pin(|| Tensor { node: Handle::of_value(&self.device, value) });
             for ((param, _), value) in self.updates.iter().zip(outcome.updated) {
@@ -113,7 +113,7 @@ impl Step {
     fn shared_outputs(&self) -> Vec<Option<Arc<Value>>> {
         self.outputs
             .iter()
-            .map(|output| output.node.value().filter(|value| value.label.is_none()))
+            .map(|output| output.node.value().filter(|value| !value.label.is_param))
             .collect()
     }
 

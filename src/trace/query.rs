@@ -70,7 +70,7 @@ impl Trace {
         self.events.len() + 1
     }
 
-    pub(super) fn is_on_device(&self, buffer: &Buffer) -> bool {
+    pub(crate) fn is_on_device(&self, buffer: &Buffer) -> bool {
         self.segments[buffer.segment].purpose != Purpose::Tier
     }
 
@@ -99,6 +99,22 @@ impl Trace {
     pub fn peak_moment(&self) -> usize {
         let requested = self.requested_bytes();
         (0..requested.len()).min_by_key(|&moment| Reverse(requested[moment])).unwrap_or(0)
+    }
+
+    /// The most bytes that hold something while a kernel of this [`scope`](crate::scope) runs, or
+    /// one of a scope inside it, forward or backward. `None` if none does.
+    pub fn peak_in(&self, scope: &str) -> Option<u64> {
+        let is_inside = |&operator: &usize| {
+            let rest = self.sites[self.operators[operator].site].scope.strip_prefix(scope);
+            rest.is_some_and(|rest| rest.is_empty() || rest.starts_with('/'))
+        };
+        let inside: Vec<bool> =
+            self.kernels.iter().map(|k| k.operators.iter().any(is_inside)).collect();
+        let during = self.events.iter().zip(self.requested_bytes().into_iter().skip(1));
+        during
+            .filter(|(event, _)| event.kernel.is_some_and(|k| inside[k]))
+            .map(|(_, bytes)| bytes)
+            .max()
     }
 
     /// Every tensor that is alive at a moment, those with the most bytes on the device first.

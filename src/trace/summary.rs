@@ -19,7 +19,7 @@ impl Trace {
         Some(Need { operator: operator.name.clone(), site, last: moment })
     }
 
-    /// The bytes by role at the peak, and the largest holders.
+    /// The bytes by role at the peak, and the largest holders. With `{:#}`, all of them.
     pub(crate) fn breakdown(&self) -> impl fmt::Display {
         fmt::from_fn(|f| {
             let peak = self.peak_moment();
@@ -46,6 +46,10 @@ impl Trace {
             }
             for (name, bytes) in rows.filter(|row| row.1 > 0) {
                 write!(f, "\n{:>13}  {name}", Bytes::new(bytes))?;
+            }
+            if f.alternate() {
+                write!(f, "\nholders:")?;
+                return holders.iter().try_for_each(|holder| write!(f, "\n{holder:#}"));
             }
             write!(f, "\nlargest holders:")?;
             for holder in holders.iter().filter(|holder| holder.bytes > 0).take(LISTED_HOLDERS) {

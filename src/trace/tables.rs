@@ -361,6 +361,13 @@ pub struct Site {
     pub caller: Option<usize>,
 }
 
+impl Site {
+    /// The line alone, by which reports group what a loop or a shared function makes.
+    pub(crate) fn without_scope(self) -> Self {
+        Self { scope: String::new(), ..self }
+    }
+}
+
 impl fmt::Display for Site {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let prefix = if self.backward { "backward of " } else { "" };

@@ -69,7 +69,7 @@ fn tensors_that_the_step_does_not_use_count_against_the_budget() {
     let device = with_budget(DeviceKind::Cpu, 1 << 20);
     let half = || Tensor::ones(&device, [140 << 10]).eval();
     let held = half().unwrap();
-    assert!(half().unwrap_err().to_string().contains("other tensors"));
+    assert!(half().unwrap_err().to_string().contains("that this step does not use"));
     drop(held);
     assert_eq!(half().unwrap().numel(), 140 << 10);
 }

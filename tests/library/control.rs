@@ -12,8 +12,8 @@ use crate::support::*;
 fn intermediate_bytes(plan: &Plan) -> u64 {
     let holders = plan
         .holders()
-        .iter()
-        .filter(|holder| matches!(holder.role, Role::Activation | Role::Gradient));
+        .into_iter()
+        .filter(|holder| matches!(holder.role, Some(Role::Activation | Role::Gradient)));
     holders.map(|holder| holder.bytes).sum()
 }
 

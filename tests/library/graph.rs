@@ -117,23 +117,6 @@ fn holding_an_unread_intermediate_changes_no_plan() {
 }
 
 #[test]
-fn reading_and_keeping_totals_leak_nothing() {
-    let device = Device::cpu();
-    let w = Param::new(Tensor::randn(&device, [64, 64]));
-    let read = || w.tensor().abs().max(..).item::<f32>().unwrap();
-    let state = || (device.memory().reserved_bytes, device.counters().nodes);
-    let (first, before) = (read(), state());
-    assert!((0..10_000).all(|_| read() == first));
-    assert_eq!(state(), before);
-
-    let mut total = Tensor::zeros(&device, []);
-    for _ in 0..1000 {
-        total = total + w.tensor().matmul(&w).mean(..).eval().unwrap();
-    }
-    assert_eq!(device.memory().live_bytes, 64 * 64 * 4 + 1000 * 256);
-}
-
-#[test]
 fn a_gradient_that_does_not_exist_is_an_error() {
     let device = Device::cpu();
     let [x, unrelated] = [1.0, 2.0].map(|value| floats(&device, &[value], [1]));

@@ -83,7 +83,7 @@ fn train<M: LanguageModel>(device: &Device) -> tightrope::Result<Outcome> {
         assert!(plan.peak_bytes() <= device.memory().budget_bytes);
         assert_eq!(
             plan.holders().iter().map(|holder| holder.bytes).sum::<u64>(),
-            plan.peak_bytes()
+            plan.peak_bytes() - plan.padding_bytes() - plan.staging_bytes()
         );
         plans.push(plan);
     }
@@ -133,11 +133,8 @@ fn a_users_model_trains_alike_and_its_logits_are_never_whole() {
     let logit_bytes = (4 * Bigram::BATCH[0] * Bigram::BATCH[1] * Bigram::VOCABULARY) as u64;
     for plan in agrees_everywhere::<Bigram>() {
         // The ledger has confirmed this peak, so there was never room for them.
-        let staging = plan.holders().iter().filter(|holder| holder.role == Role::Staging);
-        assert!(
-            plan.peak_bytes() - staging.map(|holder| holder.bytes).sum::<u64>() < logit_bytes / 2,
-            "{plan}"
-        );
+
+        assert!(plan.peak_bytes() - plan.staging_bytes() < logit_bytes / 2, "{plan}");
     }
 }
 
@@ -207,7 +204,10 @@ fn a_step_returns_metrics_and_leaves_frozen_and_unused_parameters_alone() {
         [y.square().sum(..), y]
     };
     let plan = optimizer.plan(forward).unwrap();
-    assert_eq!(plan.holders().iter().filter(|holder| holder.role == Role::Optimizer).count(), 2);
+    assert_eq!(
+        plan.holders().iter().filter(|holder| holder.role == Some(Role::Optimizer)).count(),
+        2
+    );
     let [_, y] = optimizer.step(forward).unwrap();
     assert_eq!(values(&y), expected);
     let changed = |layer: &Linear, at: usize| values(&layer.weight.tensor()) != values(&before[at]);

@@ -34,6 +34,7 @@ enum Result {
     INVALID_IMAGE = 200,
     INVALID_CONTEXT = 201,
     NOT_FOUND = 500,
+    NOT_READY = 600,
     ILLEGAL_ADDRESS = 700,
     MISALIGNED_ADDRESS = 716,
     LAUNCH_FAILED = 719,
@@ -424,6 +425,15 @@ Result cuEventRecord(Event* event, Stream* stream) {
     return in_context([&] {
         *event = {&stream_or_default(stream), stream_or_default(stream).end()};
         return SUCCESS;
+    });
+}
+
+// A microsecond for each piece of work between the two, which must both have been reached.
+Result cuEventElapsedTime(float* milliseconds, Event* start, Event* end) {
+    return in_context([&] {
+        if (!start->stream || start->stream != end->stream) return INVALID_VALUE;
+        *milliseconds = 1e-3f * (end->position - start->position);
+        return end->stream->done < end->position ? NOT_READY : SUCCESS;
     });
 }
 

@@ -20,7 +20,7 @@ pub fn cuda_is_simulated() -> bool {
     std::env::var("TIGHTROPE_CUDA").map_or(true, |value| value != "real")
 }
 
-/// The kinds of device that are here, the CPU first.
+/// The kinds of device that are here, the CPU first, or the one that `TIGHTROPE_ONLY` names.
 pub fn kinds() -> &'static [DeviceKind] {
     static KINDS: OnceLock<Vec<DeviceKind>> = OnceLock::new();
     KINDS.get_or_init(|| {
@@ -30,7 +30,12 @@ pub fn kinds() -> &'static [DeviceKind] {
             }
             on(kind).open().map_err(|error| error.to_string())
         };
-        let kinds = DeviceKind::ALL.iter().rev().copied();
+        let chosen = std::env::var("TIGHTROPE_ONLY").ok().map(|kind| kind.parse().unwrap());
+        let kinds = DeviceKind::ALL
+            .iter()
+            .rev()
+            .copied()
+            .filter(|&kind| chosen.is_none_or(|only| kind == only));
         kinds
             .filter(|&kind| open(kind).map_err(|why| skip(&kind.to_string(), why)).is_ok())
             .collect()

@@ -9,6 +9,7 @@ mod memory;
 mod mover;
 
 use std::sync::Arc;
+use std::time::Instant;
 
 pub(super) use memory::Allocation;
 use memory::Words;
@@ -24,6 +25,7 @@ pub(super) struct Cpu {
     description: Description,
     ledger: Arc<Ledger>,
     mover: Mover,
+    times: Vec<u64>,
 }
 
 impl Cpu {
@@ -39,7 +41,7 @@ impl Cpu {
             free_bytes: free_host_bytes(),
             staging_bytes: 0,
         };
-        Self { description, ledger, mover: Mover::default() }
+        Self { description, ledger, mover: Mover::default(), times: Vec::new() }
     }
 }
 
@@ -90,8 +92,11 @@ impl Backend for Cpu {
     }
 
     fn submit<'a>(&'a mut self, batch: Batch<'a>) -> Pending<'a, ()> {
-        let run_all = || {
+        // WebAssembly has no clock of its own.
+        let is_timed = batch.is_timed && !cfg!(target_family = "wasm");
+        let mut run_all = || {
             for launch in batch.launches {
+                let started = is_timed.then(Instant::now);
                 let kernel: &Kernel = batch.kernels[launch.kernel].code();
                 let bindings: Vec<Words> = (launch.bindings.iter())
                     .map(|region| {
@@ -108,6 +113,7 @@ impl Backend for Cpu {
                         _ => loops::run(kernel, launch, &bindings, batch.arguments),
                     }
                 }
+                self.times.extend(started.map(|at| at.elapsed().as_nanos() as u64));
             }
         };
         // Entering the pool once, not for each launch, saves waking a thread every time.
@@ -130,5 +136,9 @@ impl Backend for Cpu {
 
     fn wait(&mut self) -> Pending<'_, ()> {
         ready(self.mover.finish_all())
+    }
+
+    fn take_times(&mut self) -> Vec<u64> {
+        std::mem::take(&mut self.times)
     }
 }

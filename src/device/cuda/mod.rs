@@ -4,6 +4,7 @@
 mod compiler;
 mod copies;
 mod driver;
+mod stopwatch;
 
 use std::sync::Arc;
 
@@ -11,6 +12,7 @@ use compiler::Compiler;
 use copies::{Copies, Pinned};
 use driver::{Context, Function, Memory};
 use futures::FutureExt;
+use stopwatch::Stopwatch;
 
 use super::gpu::dispatches;
 use super::{
@@ -29,6 +31,7 @@ pub(super) struct Cuda {
     context: Arc<Context>,
     compiler: Compiler,
     copies: Copies,
+    stopwatch: Stopwatch,
     ledger: Arc<Ledger>,
 }
 
@@ -58,15 +61,19 @@ impl Cuda {
             free_bytes: context.free_bytes()?.saturating_sub(DRIVER_RESERVE_BYTES),
             staging_bytes: 0,
         };
-        Ok(Self { description, copies: Copies::new(&context), context, compiler, ledger })
+        let (copies, stopwatch) = (Copies::new(&context), Stopwatch::new(&context));
+        Ok(Self { description, copies, stopwatch, context, compiler, ledger })
     }
 
-    fn launch_all(&self, batch: Batch) -> Result<()> {
+    fn launch_all(&mut self, batch: Batch) -> Result<()> {
         for launch in batch.launches {
             let Code { kernel, function } = batch.kernels[launch.kernel].code();
             let pointers: Vec<u64> = (launch.bindings.iter())
                 .map(|region| batch.buffers[region.buffer].memory::<Memory>().at(region.offset))
                 .collect();
+            if batch.is_timed {
+                self.stopwatch.click()?;
+            }
             for dispatch in dispatches(kernel, launch, batch.arguments, &self.description.limits) {
                 // The layout of `Operands` in `common.cu`.
                 let operands: Vec<u8> =
@@ -75,6 +82,9 @@ impl Cuda {
                 // SAFETY: the operands are those that this kernel's source was written for, and the
                 // verifier has shown that its accesses stay inside the bindings.
                 unsafe { function.launch(dispatch.groups, &operands) }?;
+            }
+            if batch.is_timed {
+                self.stopwatch.click()?;
             }
         }
         Ok(())
@@ -130,5 +140,10 @@ impl Backend for Cuda {
 
     fn wait(&mut self) -> Pending<'_, ()> {
         ready(self.copies.synchronize())
+    }
+
+    fn take_times(&mut self) -> Vec<u64> {
+        // The step is done, and a fault that lasts will show in the next call.
+        self.stopwatch.take().unwrap_or_default()
     }
 }

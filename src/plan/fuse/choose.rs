@@ -3,7 +3,8 @@
 use rustc_hash::FxHashMap;
 
 use super::index::{Blocked, Domain, through_view};
-use crate::graph::{Graph, Hint, Limits, NodeId, Op};
+use crate::graph::{Graph, Hint, Node, NodeId, Op, Profile};
+use crate::plan::Reason;
 use crate::plan::simplify::Simplified;
 
 /// The most nodes in one fused expression.
@@ -14,35 +15,50 @@ const MIN_REPEATS: usize = 16;
 /// ...unless it has more elements than this, when the memory is worth more than the arithmetic.
 const MAX_REPEATED_LEN: usize = 1 << 18;
 
-pub(super) fn stored_nodes(
-    simplified: &Simplified,
-    roots: &[NodeId],
-    limits: &Limits,
-) -> Vec<bool> {
+/// For each node, the first reason that was found to store it.
+pub(super) struct Stored(Vec<Option<Reason>>);
+
+impl Stored {
+    pub fn has(&self, id: NodeId) -> bool {
+        self.0[id].is_some()
+    }
+
+    pub fn reason(&self, id: NodeId) -> Reason {
+        self.0[id].expect("the node is stored")
+    }
+
+    pub fn add(&mut self, id: NodeId, reason: Reason) {
+        self.0[id].get_or_insert(reason);
+    }
+}
+
+pub(super) fn stored_nodes(simplified: &Simplified, roots: &[NodeId], profile: &Profile) -> Stored {
     let graph = &simplified.graph;
     let mut users = vec![0; graph.nodes.len()];
-    let mut stored: Vec<bool> = (graph.nodes.iter())
-        .map(|node| {
-            matches!(node.op, Op::Source(_) | Op::Reduce(_) | Op::Scatter { .. } | Op::Matmul)
-        })
-        .collect();
+    let inherent = |node: &Node| match node.op {
+        Op::Source(_) => Some(Reason::Source),
+        Op::Reduce(_) | Op::Scatter { .. } => Some(Reason::Reduction),
+        Op::Matmul => Some(Reason::Product),
+        _ => (!profile.optimize && node.op.computes()).then_some(Reason::Unoptimized),
+    };
+    let mut stored = Stored(graph.nodes.iter().map(inherent).collect());
     // A view of what is in memory already has fixed bits, and needs no copy.
     let is_computed = |id: NodeId| {
         through_views(graph, id)
             .last()
-            .is_some_and(|base| !stored[base] && !graph.nodes[base].op.is_fill())
+            .is_some_and(|base| !stored.has(base) && !graph.nodes[base].op.is_fill())
     };
     let transient = simplified.transient.iter().copied();
     let computed: Vec<NodeId> =
         transient.filter(|&id| graph.nodes[id].op != Op::Reshape && is_computed(id)).collect();
     for id in computed {
-        stored[id] = true;
+        stored.add(id, Reason::Transient);
     }
-    for &id in &simplified.forced {
-        stored[id] = true;
+    for (&id, &reason) in &simplified.forced {
+        stored.add(id, reason);
     }
     for &root in roots {
-        stored[root] = true;
+        stored.add(root, Reason::Result);
         users[root] += 1;
     }
     for (id, node) in graph.nodes.iter().enumerate().rev() {
@@ -51,7 +67,7 @@ pub(super) fn stored_nodes(
                 users[input] += 1;
                 if node.op == Op::Matmul {
                     let base = strided_base(graph, &stored, input);
-                    stored[base] = true;
+                    stored.add(base, Reason::Factor);
                 }
             }
         }
@@ -63,30 +79,30 @@ pub(super) fn stored_nodes(
         hints,
         stored,
         cones: vec![Vec::new(); users.len()],
-        max_loads: limits.bindings - 1,
+        max_loads: profile.limits.bindings - 1,
     }
     .choose(&shared, users)
 }
 
 /// A node, and what lies beneath it for as long as that is a view.
-pub(super) fn through_views(graph: &Graph, id: NodeId) -> impl Iterator<Item = NodeId> {
+fn through_views(graph: &Graph, id: NodeId) -> impl Iterator<Item = NodeId> {
     std::iter::successors(Some(id), |&id| {
         graph.nodes[id].op.is_view().then(|| graph.nodes[id].inputs[0])
     })
 }
 
 /// The node to store so that a product can read `operand` through strides alone.
-fn strided_base(graph: &Graph, stored: &[bool], operand: NodeId) -> NodeId {
+fn strided_base(graph: &Graph, stored: &Stored, operand: NodeId) -> NodeId {
     let domain = Domain::new(&graph.nodes[operand].shape);
     let mut index = domain.index();
     let mut id = operand;
     for _ in 0..MAX_FUSED_NODES {
         let node = &graph.nodes[id];
-        if stored[id] || !node.op.is_view() {
+        if stored.has(id) || !node.op.is_view() {
             break;
         }
         let input = &graph.nodes[node.inputs[0]];
-        if stored[node.inputs[0]] {
+        if stored.has(node.inputs[0]) {
             return node.inputs[0];
         }
         if !input.op.is_view() {
@@ -104,11 +120,11 @@ fn strided_base(graph: &Graph, stored: &[bool], operand: NodeId) -> NodeId {
 }
 
 /// Marks the nodes at which the expressions of several kernels part ways.
-fn shared_nodes(graph: &Graph, stored: &[bool], users: &[usize]) -> Vec<bool> {
+fn shared_nodes(graph: &Graph, stored: &Stored, users: &[usize]) -> Vec<bool> {
     let mut shared = vec![false; users.len()];
     let mut consumer: Vec<Option<NodeId>> = vec![None; users.len()];
     for (id, node) in graph.nodes.iter().enumerate().rev().filter(|&(id, _)| users[id] > 0) {
-        let owner = if stored[id] || shared[id] { Some(id) } else { consumer[id] };
+        let owner = if stored.has(id) || shared[id] { Some(id) } else { consumer[id] };
         for &input in &node.inputs {
             shared[input] |= consumer[input].is_some() && consumer[input] != owner;
             consumer[input] = owner;
@@ -128,14 +144,14 @@ struct Term {
 struct Chooser<'a> {
     graph: &'a Graph,
     hints: &'a FxHashMap<NodeId, Hint>,
-    stored: Vec<bool>,
+    stored: Stored,
     /// For each unstored node that still has users, all that its expression holds.
     cones: Vec<Vec<Term>>,
     max_loads: usize,
 }
 
 impl Chooser<'_> {
-    fn choose(mut self, shared: &[bool], mut users: Vec<usize>) -> Vec<bool> {
+    fn choose(mut self, shared: &[bool], mut users: Vec<usize>) -> Stored {
         for (id, node) in self.graph.nodes.iter().enumerate() {
             if users[id] == 0 {
                 continue;
@@ -145,7 +161,7 @@ impl Chooser<'_> {
             }
             let mut cone = self.cone(id);
             while cone.len() > MAX_FUSED_NODES || self.loads(id, &cone).count() > self.max_loads {
-                let unstored = node.inputs.iter().filter(|&&input| !self.stored[input]);
+                let unstored = node.inputs.iter().filter(|&&input| !self.stored.has(input));
                 let Some(&largest) =
                     unstored.max_by_key(|&&input| (self.may_store(input), self.cones[input].len()))
                 else {
@@ -160,9 +176,10 @@ impl Chooser<'_> {
                 .filter(|load| !matches!(load.op, Op::Source(_)))
                 .map(|load| load.len().min(node.len()))
                 .sum();
-            self.stored[id] |=
-                shared[id] && self.may_store(id) && !node.op.is_view() && 2 * kept > 3 * node.len();
-            if !self.stored[id] {
+            if shared[id] && self.may_store(id) && !node.op.is_view() && 2 * kept > 3 * node.len() {
+                self.stored.add(id, Reason::Shared);
+            }
+            if !self.stored.has(id) {
                 self.cones[id] = cone;
             }
             for &input in &node.inputs {
@@ -184,7 +201,7 @@ impl Chooser<'_> {
         let mut cone = vec![Term { node: id, path: 0 }];
         for &input in &node.inputs {
             let own = [Term { node: input, path: 0 }];
-            let terms = if self.stored[input] { &own[..] } else { &self.cones[input] };
+            let terms = if self.stored.has(input) { &own[..] } else { &self.cones[input] };
             cone.extend(terms.iter().map(|&term| match node.op.is_pointwise() {
                 true => term,
                 false => {
@@ -199,22 +216,22 @@ impl Chooser<'_> {
     }
 
     fn loads<'a>(&'a self, root: NodeId, cone: &'a [Term]) -> impl Iterator<Item = NodeId> + 'a {
-        cone.iter().map(|term| term.node).filter(move |&node| node != root && self.stored[node])
+        cone.iter().map(|term| term.node).filter(move |&node| node != root && self.stored.has(node))
     }
 
     fn store_if_repeated(&mut self, id: NodeId, expanded_len: usize) {
         let len = self.graph.nodes[id].len();
         let cone = &self.cones[id];
-        let computes = cone
-            .iter()
-            .any(|term| !self.stored[term.node] && self.graph.nodes[term.node].op.is_pointwise());
+        let computes = cone.iter().any(|term| {
+            !self.stored.has(term.node) && self.graph.nodes[term.node].op.is_pointwise()
+        });
         if computes
             && self.may_store(id)
             && self.loads(id, cone).next().is_some()
             && len <= MAX_REPEATED_LEN
             && len * MIN_REPEATS <= expanded_len
         {
-            self.stored[id] = true;
+            self.stored.add(id, Reason::Repeated);
         }
     }
 
@@ -222,10 +239,10 @@ impl Chooser<'_> {
     fn store_below_broadcast(&mut self, id: NodeId) {
         let node = &self.graph.nodes[id];
         if node.op == Op::Expand && self.cones[id].len() > 2 {
-            self.stored[node.inputs[0]] = true;
+            self.stored.add(node.inputs[0], Reason::TooLarge);
             self.cones[id] = self.cone(id);
         } else {
-            self.stored[id] = true;
+            self.stored.add(id, Reason::TooLarge);
         }
     }
 }

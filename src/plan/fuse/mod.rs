@@ -2,21 +2,26 @@
 //! kernels that consume them.
 
 mod choose;
+mod credit;
 mod index;
 mod nest;
 
-use super::Failure;
+use std::sync::Arc;
+
+pub(crate) use credit::Credit;
+
 use super::program::{Home, Operation, Program, Value, ValueId};
 use super::simplify::Simplified;
+use super::{Failure, Reason};
 use crate::graph::kernel::KernelKind;
-use crate::graph::{Graph, Hint, Limits, NodeId, Op};
+use crate::graph::{Graph, Hint, NodeId, Op, Profile};
 use crate::{Error, ErrorKind, Result};
 
-pub(super) fn fuse(simplified: &Simplified, limits: &Limits) -> Result<Program, Failure> {
+pub(super) fn fuse(simplified: &Simplified, profile: &Profile) -> Result<Program, Failure> {
     let graph = &simplified.graph;
     let roots = roots(graph);
     let root_nodes: Vec<NodeId> = roots.iter().map(|root| root.node).collect();
-    let mut stored = choose::stored_nodes(simplified, &root_nodes, limits);
+    let mut stored = choose::stored_nodes(simplified, &root_nodes, profile);
 
     // Users come first, because a nest that cannot absorb an input asks for it to be stored.
     let mut needed = vec![false; graph.nodes.len()];
@@ -28,10 +33,10 @@ pub(super) fn fuse(simplified: &Simplified, limits: &Limits) -> Result<Program, 
         let node = &graph.nodes[id];
         if needed[id] && node.len() > 0 && !matches!(node.op, Op::Source(_)) {
             if simplified.hints.get(&id) == Some(&Hint::NeverStore) {
-                let reason = why_stored(graph, id, &root_nodes);
+                let reason = stored.reason(id);
                 return Err(Failure::Stored { origin: simplified.origins[id], reason });
             }
-            let nest = nest::build(graph, id, &mut stored, limits);
+            let nest = nest::build(graph, id, &mut stored, &profile.limits);
             if nest.accesses.iter().any(|a| a.reach[1] - a.reach[0] > i64::from(i32::MAX)) {
                 let message = "a gather or scatter may span at most 2,147,483,647 elements";
                 return Err(Error::new(ErrorKind::TooLarge, message).into());
@@ -39,7 +44,7 @@ pub(super) fn fuse(simplified: &Simplified, limits: &Limits) -> Result<Program, 
             for input in nest.inputs() {
                 needed[input] = true;
             }
-            nests.push(nest);
+            nests.push((nest, credit::credit(simplified, &stored, id)));
         }
     }
 
@@ -56,17 +61,20 @@ pub(super) fn fuse(simplified: &Simplified, limits: &Limits) -> Result<Program, 
             shape: node.shape.clone(),
             dtype: node.dtype,
             home,
-            transient: simplified.transient.contains(&id),
+            transient: profile.optimize && simplified.transient.contains(&id),
             hint: simplified.hints.get(&id).copied(),
             streamed: false,
             origin: simplified.origins[id],
+            reason: stored.reason(id),
         });
     }
-    for mut nest in nests.into_iter().rev() {
+    for (mut nest, mut credit) in nests.into_iter().rev() {
         for access in &mut nest.accesses {
             access.value = access.value.map(|node| value_of[node]);
         }
-        if dwarfs_its_inputs(&program, &nest) {
+        credit.reads.iter_mut().for_each(|(read, _)| *read = value_of[*read]);
+        nest.credit = Arc::new(credit);
+        if profile.optimize && dwarfs_its_inputs(&program, &nest) {
             program.values[nest.result()].transient = true;
         }
         program.operations.push(nest);
@@ -76,30 +84,11 @@ pub(super) fn fuse(simplified: &Simplified, limits: &Limits) -> Result<Program, 
     for root in roots {
         let value = give_home(&mut program, value_of[root.node], root.home, root.shape);
         if matches!(root.home, Home::Output(output) if output >= first_check) {
+            program.values[value].reason = Reason::Check;
             program.checks.push(value);
         }
     }
     Ok(program)
-}
-
-fn why_stored(graph: &Graph, id: NodeId, roots: &[NodeId]) -> &'static str {
-    let shows_it = |&input: &NodeId| choose::through_views(graph, input).any(|node| node == id);
-    match graph.nodes[id].op {
-        _ if roots.contains(&id) => "the step returns it, or gives it to a parameter",
-        Op::Reduce(_) | Op::Scatter { .. } | Op::Matmul => {
-            "it is the result of a reduction, a scatter or a product"
-        }
-        _ if graph
-            .nodes
-            .iter()
-            .any(|node| node.op == Op::Matmul && node.inputs.iter().any(shows_it)) =>
-        {
-            "a product reads it, and products read only memory"
-        }
-        _ => {
-            "an extreme is sought in it, a reshape regroups it, or its expression is too large for one kernel"
-        }
-    }
 }
 
 /// Whether a nest combines a broadcast into a result far larger than all that it reads, as for a
@@ -141,6 +130,7 @@ fn give_home(program: &mut Program, id: ValueId, home: Home, shape: &[usize]) ->
         hint: None,
         transient: false,
         shape: shape.to_vec(),
+        reason: Reason::Result,
         ..program.values[id].clone()
     };
     if program.is_temporary(id) {

@@ -4,16 +4,18 @@ use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
 
+use super::choose::Stored;
 use super::index::{Affine, Blocked, Domain, Variable, through_view};
 use crate::graph::kernel::{Body, Bounds, Instruction, KernelKind, Register, Scalar};
 use crate::graph::{BinaryOp, DType, Graph, Limits, NodeId, Op, shape};
+use crate::plan::Reason;
 use crate::plan::program::{Access, Operation, Overhang};
 
 /// The nest that computes `root`. Its accesses name nodes, and those are marked as stored.
 pub(super) fn build(
     graph: &Graph,
     root: NodeId,
-    stored: &mut [bool],
+    stored: &mut Stored,
     limits: &Limits,
 ) -> Operation {
     let node = &graph.nodes[root];
@@ -34,15 +36,16 @@ pub(super) fn build(
                 return nest;
             }
             Ok(_) => Obstacle::Store(
-                *(node.inputs.iter().find(|&&input| !stored[input]))
+                *(node.inputs.iter().find(|&&input| !stored.has(input)))
                     .expect("no operator has more inputs than a kernel has bindings"),
+                Reason::TooLarge,
             ),
             Err(obstacle) => obstacle,
         };
         match obstacle {
             Obstacle::Refine { axis, factor, inner } => domain.refine(axis, factor, inner),
-            Obstacle::Store(id) => {
-                stored[id] = true;
+            Obstacle::Store(id, reason) => {
+                stored.add(id, reason);
                 domain = whole.clone();
             }
         }
@@ -52,7 +55,7 @@ pub(super) fn build(
 /// What has to change before the nest can be built.
 enum Obstacle {
     Refine { axis: usize, factor: usize, inner: usize },
-    Store(NodeId),
+    Store(NodeId, Reason),
 }
 
 /// An address in terms of the domain's loops, before they are put in order.
@@ -73,7 +76,7 @@ impl Address {
 
 struct Builder<'a> {
     graph: &'a Graph,
-    stored: &'a [bool],
+    stored: &'a Stored,
     root: NodeId,
     domain: &'a Domain,
     body: Body,
@@ -87,7 +90,7 @@ struct Builder<'a> {
 }
 
 impl<'a> Builder<'a> {
-    fn new(graph: &'a Graph, stored: &'a [bool], root: NodeId, domain: &'a Domain) -> Self {
+    fn new(graph: &'a Graph, stored: &'a Stored, root: NodeId, domain: &'a Domain) -> Self {
         Self {
             graph,
             stored,
@@ -160,6 +163,7 @@ impl<'a> Builder<'a> {
             accesses: self.reads.iter().map(|address| self.access(address, &loops)).collect(),
             body: Arc::new(self.body),
             scalars: self.scalars,
+            credit: Arc::default(),
         };
         nest.coalesce();
         Ok(nest)
@@ -192,7 +196,7 @@ impl<'a> Builder<'a> {
     }
 
     fn is_loaded(&self, id: NodeId) -> bool {
-        self.stored[id] && id != self.root
+        self.stored.has(id) && id != self.root
     }
 
     /// The address of a product's operand, which has to be a strided view of a stored node.
@@ -205,11 +209,11 @@ impl<'a> Builder<'a> {
                 return Ok(Address::new(Some(base), position, Bounds::Inside));
             }
             if !node.op.is_view() {
-                return Err(Obstacle::Store(id));
+                return Err(Obstacle::Store(id, Reason::Factor));
             }
             let input_shape = &self.graph.nodes[node.inputs[0]].shape;
             index = through_view(node, input_shape, &index, self.domain)
-                .map_err(|_| Obstacle::Store(id))?;
+                .map_err(|_| Obstacle::Store(id, Reason::Factor))?;
             id = node.inputs[0];
         }
     }
@@ -276,7 +280,9 @@ impl<'a> Builder<'a> {
                     Err(Blocked::Refine { axis, factor, inner }) => {
                         Err(Obstacle::Refine { axis, factor, inner })
                     }
-                    Err(Blocked::Inexpressible) => Err(Obstacle::Store(node.inputs[0])),
+                    Err(Blocked::Inexpressible) => {
+                        Err(Obstacle::Store(node.inputs[0], Reason::Regrouped))
+                    }
                 };
             }
         };

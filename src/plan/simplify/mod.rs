@@ -11,6 +11,7 @@ mod sum;
 pub(super) use rotate::wide_products;
 use rustc_hash::{FxHashMap, FxHashSet};
 
+use super::Reason;
 use crate::graph::shape::{self, with_axis};
 use crate::graph::{BinaryOp, DType, Derivative, Graph, Hint, Node, NodeId, Op, ReduceOp, Update};
 
@@ -44,18 +45,18 @@ pub(super) struct Simplified {
     pub transient: FxHashSet<NodeId>,
     pub hints: FxHashMap<NodeId, Hint>,
     /// The nodes that must not be fused into their users.
-    pub forced: FxHashSet<NodeId>,
+    pub forced: FxHashMap<NodeId, Reason>,
 }
 
 /// `rotated` lists the products to store by columns.
-pub(super) fn simplify(original: &Graph, rotated: &[NodeId]) -> Simplified {
+pub(super) fn simplify(original: &Graph, rotated: &[NodeId], optimize: bool) -> Simplified {
     let mut users = vec![0; original.nodes.len()];
     let roots = original.outputs.iter().chain(original.updates.iter().map(|update| &update.value));
     for &id in original.nodes.iter().flat_map(|node| &node.inputs).chain(roots) {
         users[id] += 1;
     }
 
-    let mut rewriter = Rewriter::default();
+    let mut rewriter = Rewriter { optimize, ..Rewriter::default() };
     let mut renamed: Vec<NodeId> = Vec::with_capacity(original.nodes.len());
     let mut verdicts = Vec::new();
     for (id, node) in original.nodes.iter().enumerate() {
@@ -68,7 +69,8 @@ pub(super) fn simplify(original: &Graph, rotated: &[NodeId]) -> Simplified {
             rewriter.out.checks.push(check);
         }
         let is_only_user = matches!(node.inputs[..], [input] if users[input] == 1);
-        let absorbed = is_only_user.then(|| rewriter.absorb_into_product(node, inputs[0]));
+        let absorbed =
+            (optimize && is_only_user).then(|| rewriter.absorb_into_product(node, inputs[0]));
         let first_new = rewriter.out.origins.len();
         renamed.push(match absorbed.flatten() {
             Some(product) => product,
@@ -108,6 +110,7 @@ struct Rewriter {
     rotated: FxHashSet<NodeId>,
     origin: NodeId,
     depth: usize,
+    optimize: bool,
 }
 
 impl Rewriter {
@@ -123,7 +126,7 @@ impl Rewriter {
         }
         self.depth += 1;
         let mut simpler = self.remove_trivial(&node);
-        if simpler.is_none() && self.depth < MAX_DEPTH {
+        if simpler.is_none() && self.optimize && self.depth < MAX_DEPTH {
             simpler = (self.move_broadcast_out(&node))
                 .or_else(|| self.move_sum_in(&node))
                 .or_else(|| self.move_rotation_out(&node));
@@ -167,6 +170,7 @@ impl Rewriter {
             }
             _ => return None,
         };
+        self.origin = self.out.origins[product];
         Some(self.add(Op::Matmul, &factors, &user.shape, dtype))
     }
 
@@ -276,7 +280,7 @@ impl Rewriter {
     fn hint_tensor(&mut self, id: NodeId, hint: Hint) {
         let nodes = self.with_same_bytes(id);
         if matches!(hint, Hint::Store | Hint::Keep | Hint::Offload) {
-            self.out.forced.extend(nodes.last());
+            self.out.forced.extend(nodes.last().map(|&node| (node, Reason::Hinted)));
         }
         self.out.hints.extend(nodes.into_iter().map(|node| (node, hint)));
     }

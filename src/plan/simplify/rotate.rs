@@ -7,7 +7,7 @@
 //! A *rotated* node is a view of a node that has the last axis first. Rotations move outward like
 //! broadcasts, so whatever is computed from such a product is laid out the same way.
 
-use super::Rewriter;
+use super::{Reason, Rewriter};
 use crate::graph::shape::with_axis;
 use crate::graph::{BinaryOp, DType, Graph, Node, NodeId, Op, ReduceOp, UnaryOp};
 
@@ -94,7 +94,7 @@ impl Rewriter {
             return self.add(op, &gathered, &shape, dtype);
         }
         let gathered = self.add(gather.clone(), &[table, index], &shape, dtype);
-        self.out.forced.insert(gathered);
+        self.out.forced.insert(gathered, Reason::Gathered);
         gathered
     }
 

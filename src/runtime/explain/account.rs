@@ -1,0 +1,95 @@
+//! All that it takes to explain a plan later, and no tensor.
+
+use std::sync::Arc;
+
+use crate::graph::{DType, Graph};
+use crate::plan::{self, Command, Home};
+use crate::runtime::capture::Capture;
+use crate::runtime::planning::Accepted;
+use crate::runtime::{Device, Label, Origin, Residence};
+
+pub(in crate::runtime) struct Account {
+    pub(super) plan: Arc<plan::Plan>,
+    pub(super) graph: Graph,
+    /// One for each node.
+    pub(super) origins: Vec<Origin>,
+    pub(super) sources: Vec<Arc<Label>>,
+    pub(super) outputs: Vec<Arc<Label>>,
+    pub(super) bystanders: Vec<Bystander>,
+    /// The line that ran the step.
+    pub(super) origin: Origin,
+    pub(super) staging_bytes: u64,
+    pub(super) peak_bytes: u64,
+    /// The bytes of the inputs that arrive from outside for this step.
+    new_input_bytes: u64,
+}
+
+/// A value that is on the device although the step does not use it.
+pub(super) struct Bystander {
+    pub label: Arc<Label>,
+    pub shape: Vec<usize>,
+    pub dtype: DType,
+    pub reserved_bytes: u64,
+}
+
+/// What was seen when a plan ran.
+pub(in crate::runtime) struct Measurement {
+    pub reserved_bytes: u64,
+    /// One for each launch, or none.
+    pub nanoseconds: Vec<u64>,
+}
+
+impl Account {
+    pub fn new(device: &Device, capture: &Capture, accepted: &Accepted, origin: &Origin) -> Self {
+        let plan = accepted.planned.plan.clone();
+        let staying = device.other_values(capture).into_iter().skip(accepted.evicted.len());
+        let bystanders = staying.map(|value| Bystander {
+            label: value.label.clone(),
+            shape: value.shape.clone(),
+            dtype: value.dtype,
+            reserved_bytes: value.resident_bytes(),
+        });
+        let arriving = capture.values().enumerate().filter(|&(n, value)| {
+            !value.label.is_param
+                && !plan.is_streamed(Home::Source(n))
+                && matches!(value.residence(), Residence::Outside(_))
+        });
+        let staging_bytes = device.shared.description.staging_bytes;
+        Self {
+            graph: capture.graph.clone(),
+            origins: capture.origins.clone(),
+            sources: capture.values().map(|value| value.label.clone()).collect(),
+            outputs: capture.graph.outputs.iter().map(|&node| capture.label_of(node)).collect(),
+            bystanders: bystanders.collect(),
+            origin: origin.clone(),
+            staging_bytes,
+            peak_bytes: plan.bytes() + staging_bytes + accepted.other_bytes,
+            new_input_bytes: arriving.map(|(_, value)| value.bytes()).sum(),
+            plan,
+        }
+    }
+
+    /// The bytes that go to the device, and those that leave it.
+    pub(super) fn traffic(&self) -> [u64; 2] {
+        let moved = |is_fetch: bool| -> u64 {
+            let transfers = self.plan.transfers.iter().filter(|t| t.is_fetch == is_fetch);
+            transfers.map(|transfer| transfer.region.bytes).sum()
+        };
+        [moved(true) + self.new_input_bytes, moved(false)]
+    }
+
+    /// How many events its trace has.
+    pub fn events(&self) -> usize {
+        let is_event = |command: &&Command| match **command {
+            Command::Launch(id) => self.plan.purposes[id].operation.is_some(),
+            Command::Start(_) => true,
+            Command::Wait(_) | Command::Check => false,
+        };
+        self.plan.commands.iter().filter(is_event).count()
+    }
+
+    /// A measure of the memory that it takes.
+    pub fn weight(&self) -> usize {
+        1 + self.plan.commands.len() + self.graph.nodes.len() + self.bystanders.len()
+    }
+}

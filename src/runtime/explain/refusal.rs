@@ -1,0 +1,48 @@
+//! Why a step does not fit, and what would help.
+
+use super::Plan;
+use crate::graph::Hint;
+use crate::trace::Role;
+use crate::{Bytes, Error, Offload};
+
+/// `smallest` is the smallest plan that was found.
+pub(in crate::runtime) fn refusal(smallest: &Plan, offload: Offload) -> Error {
+    // A round figure, with slack for the few results that a training loop keeps between steps.
+    let (shift, unit) = if smallest.peak_bytes() >= 64 << 20 { (20, "MiB") } else { (10, "KiB") };
+    let count = (smallest.peak_bytes() + (1 << shift) / 2).div_ceil(1 << shift);
+    let mut message = format!(
+        "the step does not fit in a budget of {}; it fits in {count}{unit} or more\n{}\n\
+         what would help:\n  - a budget of {count}{unit}",
+        Bytes::new(smallest.budget_bytes()),
+        smallest.trace().breakdown(),
+    );
+    for cure in cures(smallest, offload) {
+        message += &format!("\n  - {cure}");
+    }
+    Error::refusal(message, count << shift)
+}
+
+/// Only what concerns an eighth of the peak is worth the reader's time.
+fn cures(plan: &Plan, offload: Offload) -> Vec<String> {
+    let (holders, account) = (plan.holders(), &plan.peak.account);
+    let bytes_of = |role: Role| -> u64 {
+        holders.iter().filter(|holder| holder.role == Some(role)).map(|holder| holder.bytes).sum()
+    };
+    let housed: u64 = account.plan.buffers[account.plan.arena_buffers..].iter().sum();
+    let unused: u64 = account.bystanders.iter().map(|other| other.reserved_bytes).sum();
+    let passing = bytes_of(Role::Activation) + bytes_of(Role::Gradient) + bytes_of(Role::Input);
+    let is_pinned = account.graph.hints.iter().any(|&(_, hint)| hint == Hint::Keep);
+    let cures = [
+        (
+            if offload == Offload::None { housed + unused } else { 0 },
+            "offload, which is off: tensors that outlive the step take",
+        ),
+        (unused, "dropping the tensors that this step does not use, which take"),
+        (bytes_of(Role::Optimizer), "training fewer parameters: the optimizer's state takes"),
+        (passing, "a smaller batch or sequence: inputs, activations and gradients take"),
+    ];
+    let worthwhile = cures.into_iter().filter(|&(bytes, _)| bytes > plan.peak_bytes() / 8);
+    (worthwhile.map(|(bytes, cure)| format!("{cure} {}", Bytes::new(bytes))))
+        .chain(is_pinned.then(|| "removing `Hint::Keep`, which pins tensors to the device".into()))
+        .collect()
+}

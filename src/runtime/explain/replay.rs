@@ -1,0 +1,246 @@
+//! Walks a plan's commands, and notes when each piece is where.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+
+use rustc_hash::FxHashMap;
+
+use super::Account;
+use super::tracer::{Rows, Tracer, push};
+use crate::graph::kernel::{RESULT, Region};
+use crate::plan::{Command, Home};
+use crate::trace::{
+    Arrival, Buffer, Departure, Event, EventKind, Phase, Purpose, Segment, Trace, Use,
+};
+
+pub(super) struct Replay<'a> {
+    tracer: &'a mut Tracer,
+    account: &'a Account,
+    rows: &'a Rows,
+    moments: Range<usize>,
+    /// The segment of the plan's first buffer. The others follow.
+    first_segment: usize,
+    /// The segment of each home in the tier.
+    extents: FxHashMap<Home, usize>,
+    /// For each piece, its latest buffer on the device, and its buffer in the tier.
+    on_device: Vec<Option<usize>>,
+    in_tier: Vec<Option<usize>>,
+    /// The event of each transfer that has begun.
+    started: FxHashMap<usize, usize>,
+    /// The last moment at which an operation reads a value.
+    last_reads: BTreeMap<(usize, usize), usize>,
+    phase: Phase,
+}
+
+impl<'a> Replay<'a> {
+    pub fn new(
+        tracer: &'a mut Tracer,
+        account: &'a Account,
+        rows: &'a Rows,
+        moments: Range<usize>,
+    ) -> Self {
+        let nowhere = vec![None; account.plan.contents.len()];
+        Self {
+            first_segment: tracer.trace.segments.len(),
+            tracer,
+            account,
+            rows,
+            moments,
+            extents: FxHashMap::default(),
+            on_device: nowhere.clone(),
+            in_tier: nowhere,
+            started: FxHashMap::default(),
+            last_reads: BTreeMap::new(),
+            phase: Phase::Forward,
+        }
+    }
+
+    /// `nanoseconds` has the time of each launch, or is empty.
+    pub fn run(mut self, nanoseconds: &[u64]) {
+        self.add_segments();
+        self.add_homes();
+        for &command in &self.account.plan.commands {
+            match command {
+                Command::Launch(id) => self.launch(id, nanoseconds.get(id).copied()),
+                Command::Start(id) => self.start(id),
+                Command::Wait(id) => self.wait(id),
+                Command::Check => {}
+            }
+        }
+        self.add_uses();
+    }
+
+    fn trace(&mut self) -> &mut Trace {
+        &mut self.tracer.trace
+    }
+
+    fn add_segment(&mut self, purpose: Purpose, bytes: u64) -> usize {
+        let Range { start, end } = self.moments;
+        push(&mut self.trace().segments, Segment { purpose, bytes, start, end })
+    }
+
+    fn add_segments(&mut self) {
+        let plan = &self.account.plan;
+        for (buffer, &bytes) in plan.buffers.iter().enumerate() {
+            let is_arena = buffer < plan.arena_buffers;
+            self.add_segment(if is_arena { Purpose::Arena } else { Purpose::Home }, bytes);
+        }
+        let streamed = (plan.values.iter())
+            .filter(|value| value.streamed && !matches!(value.home, Home::Updated(_)))
+            .map(|value| (value.home, value.dtype.bytes_of(&value.shape)));
+        let spill = (plan.spill_bytes > 0).then_some((Home::Arena, plan.spill_bytes));
+        for (home, bytes) in streamed.chain(spill) {
+            let segment = self.add_segment(Purpose::Tier, bytes);
+            self.extents.insert(home, segment);
+        }
+    }
+
+    /// Adds the buffers that last for the whole step. An update has those of what it overwrites.
+    fn add_homes(&mut self) {
+        let mut known = FxHashMap::default();
+        for (piece, contents) in self.account.plan.contents.iter().enumerate() {
+            let home = contents.home.before_update();
+            let (segment, offset) = match contents.page {
+                _ if home == Home::Arena => continue,
+                Some(page) => (self.first_segment + page, 0),
+                None => (self.extents[&home], contents.bytes.start),
+            };
+            let buffer = *known.entry((segment, offset)).or_insert_with(|| {
+                let is_source = matches!(home, Home::Source(_));
+                let arrival = if is_source { Arrival::Existing } else { Arrival::Computed };
+                let Range { start, end } = self.moments;
+                let buffer = self.buffer(piece, segment, offset, arrival);
+                push(
+                    &mut self.trace().buffers,
+                    Buffer { start, end, departure: Departure::Kept, ..buffer },
+                )
+            });
+            let place =
+                if contents.page.is_some() { &mut self.on_device } else { &mut self.in_tier };
+            place[piece] = Some(buffer);
+        }
+    }
+
+    /// A buffer that begins with the next event.
+    fn buffer(&self, piece: usize, segment: usize, offset: u64, arrival: Arrival) -> Buffer {
+        let (contents, start) = (&self.account.plan.contents[piece], self.tracer.trace.moments());
+        Buffer {
+            value: self.rows.values[contents.value],
+            piece: contents.number,
+            segment,
+            offset,
+            bytes: contents.bytes.end - contents.bytes.start,
+            start,
+            end: start + 1,
+            arrival,
+            departure: Departure::Freed,
+        }
+    }
+
+    /// Puts a piece in the arena. How it comes back shows why it left, if it was there before.
+    fn arrive(&mut self, piece: usize, region: Region, arrival: Arrival) {
+        let buffer = self.buffer(piece, self.first_segment + region.buffer, region.offset, arrival);
+        let buffer = push(&mut self.trace().buffers, buffer);
+        if let Some(earlier) = self.on_device[piece].replace(buffer) {
+            let was_moved = arrival == Arrival::Moved;
+            self.trace().buffers[earlier].departure =
+                if was_moved { Departure::Offloaded } else { Departure::Dropped };
+        }
+    }
+
+    fn keep_until(&mut self, buffer: Option<usize>, end: usize) {
+        let buffer = &mut self.trace().buffers[buffer.expect("the verifier found the piece there")];
+        buffer.end = buffer.end.max(end);
+    }
+
+    fn launch(&mut self, id: usize, nanoseconds: Option<u64>) {
+        let plan = &self.account.plan;
+        let (launch, purpose) = (&plan.launches[id], &plan.purposes[id]);
+        let Some(operation) = purpose.operation else { return };
+        let (operands, now) = (&plan.kernels[launch.kernel].operands, self.trace().moments());
+        for (position, (operand, &piece)) in operands.iter().zip(&purpose.pieces).enumerate() {
+            let (Some(binding), Some(piece)) = (operand.binding, piece) else { continue };
+            let is_written = position == RESULT;
+            if is_written && purpose.begins && plan.contents[piece].page.is_none() {
+                let arrival =
+                    if purpose.recomputes { Arrival::Recomputed } else { Arrival::Computed };
+                self.arrive(piece, launch.bindings[binding], arrival);
+            }
+            // An input that is overwritten in place hands its memory over at this moment.
+            let is_overwritten = !is_written && binding == RESULT;
+            self.keep_until(self.on_device[piece], if is_overwritten { now } else { now + 1 });
+            if !is_written {
+                self.last_reads.insert((operation, plan.contents[piece].value), now);
+            }
+        }
+        let (kernel, phase) = self.rows.kernels[operation];
+        let has_backward = self.account.graph.first_backward.is_some();
+        self.phase = if purpose.recomputes && has_backward { Phase::Backward } else { phase };
+        let event = Event {
+            kind: if purpose.recomputes { EventKind::Recompute } else { EventKind::Launch },
+            phase: Some(self.phase),
+            kernel: Some(kernel),
+            buffer: purpose.pieces[RESULT].and_then(|piece| self.on_device[piece]),
+            nanoseconds,
+            ..Event::default()
+        };
+        self.trace().events.push(event);
+    }
+
+    fn start(&mut self, id: usize) {
+        let transfer = self.account.plan.transfers[id];
+        let piece = transfer.piece;
+        if transfer.is_fetch {
+            self.arrive(piece, transfer.region, Arrival::Moved);
+        } else if self.in_tier[piece].is_none() {
+            let spill =
+                self.buffer(piece, self.extents[&Home::Arena], transfer.offset, Arrival::Moved);
+            self.in_tier[piece] = Some(push(&mut self.trace().buffers, spill));
+        }
+        let buffer = self.on_device[piece];
+        if let Some(buffer) = buffer.filter(|_| transfer.home != Home::Arena) {
+            self.trace().buffers[buffer].departure = Departure::Offloaded;
+        }
+        let event = Event {
+            kind: if transfer.is_fetch { EventKind::Fetch } else { EventKind::Store },
+            phase: Some(self.phase),
+            buffer,
+            bytes: Some(transfer.region.bytes),
+            ..Event::default()
+        };
+        let event = push(&mut self.trace().events, event);
+        self.started.insert(id, event);
+    }
+
+    fn wait(&mut self, id: usize) {
+        let (event, end) = (self.started[&id], self.trace().moments());
+        self.trace().events[event].end = Some(end);
+        let buffer = self.trace().events[event].buffer;
+        self.keep_until(buffer, end);
+        self.keep_until(self.in_tier[self.account.plan.transfers[id].piece], end);
+    }
+
+    /// Credits each read to the operators of the user's program that it is made for.
+    fn add_uses(&mut self) {
+        let mut uses: BTreeMap<(usize, usize), usize> = BTreeMap::new();
+        for (&(operation, value), &last) in &self.last_reads {
+            let reads = self.account.plan.operations[operation].1.reads.iter();
+            let mut operators: Vec<usize> = (reads.filter(|(read, _)| *read == value))
+                .map(|(_, by)| self.tracer.operator(&self.account.origins[by.origin], by.op.name()))
+                .collect();
+            if operators.is_empty() {
+                let kernel = &self.tracer.trace.kernels[self.rows.kernels[operation].0];
+                operators.extend(kernel.operators.last());
+            }
+            for operator in operators {
+                let known = uses.entry((self.rows.values[value], operator)).or_default();
+                *known = last.max(*known);
+            }
+        }
+        let mut uses = Vec::from_iter(uses);
+        uses.sort_by_key(|&(_, last)| last);
+        for ((value, operator), last) in uses {
+            self.trace().values[value].uses.push(Use { operator, last });
+        }
+    }
+}
