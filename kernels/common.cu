@@ -12,6 +12,8 @@ struct Operands {
 
     INLINE int argument(int n) const { return arguments[n]; }
 
+    INLINE void store(int address, unsigned word) const { /*{STORE}*/; }
+
     // A launch with more blocks than a grid may have is made of several.
     INLINE int workgroup() const { return argument(FIRST_GROUP) + blockIdx.x; }
 };

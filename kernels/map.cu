@@ -5,7 +5,7 @@ KERNEL(const Launch launch) {
     if (result < launch.argument(RESULTS)) {
         const Element point = launch.element(result, 0);
         if (point.live) {
-            launch.memory0[point.address] = point.value;
+            launch.store(point.address, point.value);
         }
     }
 }

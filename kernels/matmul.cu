@@ -30,6 +30,10 @@ struct Origins {
 
 struct Launch : Operands {
     INLINE Origins origins(int batch) const;
+
+    INLINE float c_at(int address) const { return as_f32(/*{RESULT}*/); }
+    INLINE float a_at(int address) const { return as_f32(/*{LEFT}*/); }
+    INLINE float b_at(int address) const { return as_f32(/*{RIGHT}*/); }
 };
 
 INLINE Origins Launch::origins(int batch) const {
@@ -39,14 +43,13 @@ INLINE Origins Launch::origins(int batch) const {
 
 // One thread's share in filling the slabs of one factor.
 struct Loader {
-    const unsigned* memory;
     int depth_stride, quad, depth;
     int lines[4];
 
     // Neighbouring threads take whichever axis is contiguous. Lines past the edge repeat the last
     // one, and their results are not stored.
-    INLINE Loader(const unsigned* memory, int origin, int first, int count, int stride, int depth_stride)
-        : memory(memory), depth_stride(depth_stride) {
+    INLINE Loader(int origin, int first, int count, int stride, int depth_stride)
+        : depth_stride(depth_stride) {
         quad = depth_stride == 1 ? threadIdx.x / QUADS : threadIdx.x % QUADS;
         depth = depth_stride == 1 ? threadIdx.x % QUADS : threadIdx.x / QUADS;
 #pragma unroll
@@ -55,12 +58,12 @@ struct Loader {
         }
     }
 
-    INLINE void load(Slab& slab, int start, int k) const {
+    template <typename Read> INLINE void load(Slab& slab, int start, int k, Read read) const {
         Quad values = {};
         if (start + depth < k) {
 #pragma unroll
             for (int i = 0; i < 4; i++) {
-                values.at[i] = as_f32(memory[advance(lines[i], start + depth, depth_stride)]);
+                values.at[i] = read(advance(lines[i], start + depth, depth_stride));
             }
         }
         slab[depth][quad] = values;
@@ -75,14 +78,14 @@ KERNEL(const Launch launch) {
     const int group = launch.workgroup();
     const int top = group / across % down * TILE, left = group % across * TILE;
     const Origins origin = launch.origins(group / (across * down));
-    const Loader a_loader(launch./*{LEFT}*/, origin.a, top, m, launch.argument(A_ROW), launch.argument(A_DEPTH));
-    const Loader b_loader(launch./*{RIGHT}*/, origin.b, left, n, launch.argument(B_COLUMN), launch.argument(B_DEPTH));
+    const Loader a_loader(origin.a, top, m, launch.argument(A_ROW), launch.argument(A_DEPTH));
+    const Loader b_loader(origin.b, left, n, launch.argument(B_COLUMN), launch.argument(B_DEPTH));
 
     const int row_quad = threadIdx.x / QUADS, column_quad = threadIdx.x % QUADS;
     float sums[4][4] = {};
     for (int start = 0; start < k; start += SLAB) {
-        a_loader.load(a_slab, start, k);
-        b_loader.load(b_slab, start, k);
+        a_loader.load(a_slab, start, k, [&](int address) { return launch.a_at(address); });
+        b_loader.load(b_slab, start, k, [&](int address) { return launch.b_at(address); });
         __syncthreads();
 #pragma unroll
         for (int depth = 0; depth < SLAB; depth++) {
@@ -100,9 +103,9 @@ KERNEL(const Launch launch) {
         const int row = top + 4 * row_quad + at / 4, column = left + 4 * column_quad + at % 4;
         if (row < m && column < n) {
             const int line = advance(origin.c, row, launch.argument(C_ROW));
-            unsigned& stored = launch.memory0[advance(line, column, launch.argument(C_COLUMN))];
+            const int address = advance(line, column, launch.argument(C_COLUMN));
             const float sum = sums[at / 4][at % 4];
-            stored = word_f32(launch.argument(ACCUMULATE) ? as_f32(stored) + sum : sum);
+            launch.store(address, word_f32(launch.argument(ACCUMULATE) ? launch.c_at(address) + sum : sum));
         }
     }
 }

@@ -16,6 +16,10 @@ fn argument(n: i32) -> i32 {
     return arguments[n >> 2u][n & 3];
 }
 
+fn store(address: i32, word: u32) {
+    /*{STORE}*/;
+}
+
 // A launch with more workgroups than a grid may have is made of several dispatches.
 fn workgroup_of(id: vec3<u32>) -> i32 {
     return argument(FIRST_GROUP) + i32(id.x);

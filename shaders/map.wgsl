@@ -6,7 +6,7 @@ fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index
     if result < argument(RESULTS) {
         let point = element(result, 0);
         if point.live {
-            memory0[point.address] = point.value;
+            store(point.address, point.value);
         }
     }
 }

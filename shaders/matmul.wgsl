@@ -26,21 +26,26 @@ fn origins(batch: i32) -> vec3<i32> {
     return vec3(address0, address1, address2);
 }
 
+// An element of each matrix, as the bits of an f32.
+fn c_at(address: i32) -> u32 { return /*{RESULT}*/; }
+fn a_at(address: i32) -> u32 { return /*{LEFT}*/; }
+fn b_at(address: i32) -> u32 { return /*{RIGHT}*/; }
+
 // The quad and the depth that a thread loads. Neighbours take whichever is contiguous.
 fn loader(thread: i32, depth_stride: i32) -> vec2<i32> {
     let place = vec2(thread % QUADS, thread / QUADS);
     return select(place, place.yx, depth_stride == 1);
 }
 
-fn store(address: i32, row: i32, column: i32, sums: vec4<f32>) {
+fn store_row(address: i32, row: i32, column: i32, sums: vec4<f32>) {
     for (var j = 0; j < 4; j++) {
         if row < argument(M) && column + j < argument(N) {
             let at = address + row * argument(C_ROW) + (column + j) * argument(C_COLUMN);
             var sum = sums[j];
             if argument(ACCUMULATE) != 0 {
-                sum += as_f32(memory0[at]);
+                sum += as_f32(c_at(at));
             }
-            memory0[at] = word_f32(sum);
+            store(at, word_f32(sum));
         }
     }
 }
@@ -74,12 +79,12 @@ fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) i
         var a_words = vec4<u32>();
         if start + a_place.y < k {
             let at = a_rows + (start + a_place.y) * argument(A_DEPTH);
-            a_words = vec4(/*{LEFT}*/[at.x], /*{LEFT}*/[at.y], /*{LEFT}*/[at.z], /*{LEFT}*/[at.w]);
+            a_words = vec4(a_at(at.x), a_at(at.y), a_at(at.z), a_at(at.w));
         }
         var b_words = vec4<u32>();
         if start + b_place.y < k {
             let at = b_columns + (start + b_place.y) * argument(B_DEPTH);
-            b_words = vec4(/*{RIGHT}*/[at.x], /*{RIGHT}*/[at.y], /*{RIGHT}*/[at.z], /*{RIGHT}*/[at.w]);
+            b_words = vec4(b_at(at.x), b_at(at.y), b_at(at.z), b_at(at.w));
         }
         a_slab[a_place.y * PITCH + a_place.x] = bitcast<vec4<f32>>(a_words);
         b_slab[b_place.y * PITCH + b_place.x] = bitcast<vec4<f32>>(b_words);
@@ -98,8 +103,8 @@ fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) i
 
     let row = top + 4 * row_quad;
     let column = left + 4 * column_quad;
-    store(origin.x, row, column, sums0);
-    store(origin.x, row + 1, column, sums1);
-    store(origin.x, row + 2, column, sums2);
-    store(origin.x, row + 3, column, sums3);
+    store_row(origin.x, row, column, sums0);
+    store_row(origin.x, row + 1, column, sums1);
+    store_row(origin.x, row + 2, column, sums2);
+    store_row(origin.x, row + 3, column, sums3);
 }

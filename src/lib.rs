@@ -40,13 +40,14 @@ pub use bytes::Bytes;
 pub use device::{DeviceKind, Offload};
 pub use error::{Error, ErrorKind, Result};
 pub use graph::{DType, Element, Hint, Limits};
+pub use half::{bf16, f16};
 pub use runtime::{
     Counters, Device, DeviceBuilder, Effect, Growth, LeakWatch, Line, LiveValue, Memory, Peak,
     Plan, Recording, Snapshot, scope,
 };
 pub use tensor::{
     Attention, Axes, Conv, CrossEntropy, Integer, Operand, Outputs, Param, PerAxis, Pool,
-    Reduction, Step, Tensor, checkpoint, grad, invertible,
+    Reduction, Step, Tensor, autocast, checkpoint, grad, invertible,
 };
 pub use trace::Role;
 

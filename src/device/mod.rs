@@ -20,7 +20,7 @@ pub use kind::DeviceKind;
 pub(crate) use kind::{open, open_best};
 pub(crate) use ledger::{Charge, Ledger};
 pub use tier::Offload;
-pub(crate) use tier::{Extent, HostMemory, Tier, Transfer};
+pub(crate) use tier::{Extent, HostMemory, Loader, PART_BYTES, Tier, Transfer};
 
 use crate::Result;
 use crate::graph::kernel::{Kernel, Launch};
@@ -45,14 +45,15 @@ pub(crate) trait Backend: Send {
     /// Allocates a buffer, and charges the ledger what it really takes. Its contents are arbitrary.
     fn allocate(&mut self, bytes: u64) -> Pending<'_, Buffer>;
 
-    /// Copies `words` to the buffer from word `start` on. The caller may reuse them afterwards.
-    fn write<'a>(&'a mut self, to: &'a Buffer, start: usize, words: &'a [u32]) -> Pending<'a, ()>;
+    /// Copies `bytes` to the buffer at `offset`, a multiple of four. The caller may reuse them
+    /// afterwards. The rest of the last word may be overwritten.
+    fn write<'a>(&'a mut self, to: &'a Buffer, offset: u64, bytes: &'a [u8]) -> Pending<'a, ()>;
 
     fn read<'a>(
         &'a mut self,
         from: &'a Buffer,
-        start: usize,
-        words: &'a mut [u32],
+        offset: u64,
+        bytes: &'a mut [u8],
     ) -> Pending<'a, ()>;
 
     fn compile<'a>(&'a mut self, kernel: &'a Kernel) -> Pending<'a, Compiled>;

@@ -6,7 +6,7 @@
 
 use std::sync::Arc;
 
-use super::{BinaryOp, DType, ReduceOp, UnaryOp};
+use super::{BinaryOp, DType, ReduceOp, UnaryOp, WORD};
 
 /// A position in [`Body::instructions`].
 pub(crate) type Register = usize;
@@ -88,7 +88,7 @@ impl Body {
 
     /// Appends an instruction and returns its register.
     pub fn push(&mut self, instruction: Instruction, dtype: DType) -> Register {
-        let stored = if dtype == DType::F32 { DType::F32 } else { DType::I32 };
+        let stored = if dtype.is_float() { DType::F32 } else { DType::I32 };
         self.instructions.push((instruction, stored));
         self.instructions.len() - 1
     }
@@ -120,6 +120,14 @@ pub(crate) struct Operand {
     /// browsers demand, and the result's is 0.
     pub binding: Option<usize>,
     pub bounds: Bounds,
+    /// A 16-bit type, which loads widen and stores round, or `None` for whole words.
+    pub narrow: Option<DType>,
+}
+
+impl Operand {
+    pub fn element_bytes(&self) -> u64 {
+        self.narrow.map_or(WORD, DType::bytes)
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]

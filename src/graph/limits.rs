@@ -1,6 +1,6 @@
 //! What the planner knows of a device.
 
-use super::{WORD, shape};
+use super::{DType, WORD, shape};
 
 /// Every binding starts at a multiple of this, and every allocation is one. It is the largest
 /// alignment that WebGPU lets an adapter demand.
@@ -11,8 +11,8 @@ const ALIGNMENT: u64 = 256;
 const PAGE_BYTES: u64 = 32 << 20;
 
 /// The bytes that a buffer of `elements` takes, padding included.
-pub(crate) fn aligned(elements: usize) -> u64 {
-    (elements as u64 * WORD).next_multiple_of(ALIGNMENT)
+pub(crate) fn aligned(elements: usize, dtype: DType) -> u64 {
+    (elements as u64 * dtype.bytes()).next_multiple_of(ALIGNMENT)
 }
 
 /// Caps on what one kernel or submission may do.
@@ -89,8 +89,8 @@ impl Limits {
     }
 
     /// The size of each page of a value of this shape.
-    pub(crate) fn page_bytes(&self, shape: &[usize]) -> Vec<u64> {
-        self.pages(shape).windows(2).map(|page| aligned(page[1] - page[0])).collect()
+    pub(crate) fn page_bytes(&self, shape: &[usize], dtype: DType) -> Vec<u64> {
+        self.pages(shape).windows(2).map(|page| aligned(page[1] - page[0], dtype)).collect()
     }
 }
 

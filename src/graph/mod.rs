@@ -15,7 +15,7 @@ pub use limits::Limits;
 pub(crate) use limits::{Costs, Profile, TierCosts, aligned};
 pub(crate) use op::{BinaryOp, Derivative, Op, ReduceOp, UnaryOp};
 
-/// Every element type is stored in one 32-bit word.
+/// The size of a kernel's register, and of the widest element.
 pub(crate) const WORD: u64 = 4;
 
 /// A position in [`Graph::nodes`].

@@ -66,7 +66,7 @@ pub(crate) enum Op {
     /// Combines the input along the axes that the node has at length one.
     Reduce(ReduceOp),
     /// `[.., m, k]` times `[.., k, n]`, with equal leading axes. Those that the node has at length
-    /// one are summed.
+    /// one are summed. The factors may be floats of any widths, and the sums are `f32`.
     Matmul,
 }
 
@@ -86,6 +86,17 @@ impl Op {
                 | Self::Slice { .. }
                 | Self::Shear { .. }
         )
+    }
+
+    pub fn is_narrowing(&self) -> bool {
+        matches!(self, Self::Unary(UnaryOp::ToBf16 | UnaryOp::ToF16))
+    }
+
+    /// Whether it does arithmetic in registers, and so takes no 16-bit operand.
+    pub fn needs_wide_inputs(&self) -> bool {
+        let combines =
+            self.is_pointwise() || matches!(self, Self::Reduce(_) | Self::Scatter { .. });
+        combines && *self != Self::Unary(UnaryOp::Widen)
     }
 
     /// Whether it does any work, beyond passing on or addressing what exists.
@@ -170,6 +181,11 @@ pub(crate) enum UnaryOp {
     ToFloat,
     /// Rounds toward zero and saturates. NaN gives zero.
     ToInt,
+    /// Rounds to the nearest even. In a register, the result is still an `f32`.
+    ToBf16,
+    ToF16,
+    /// From a 16-bit float to `f32`, which the load has done already.
+    Widen,
     /// Maps the top 24 bits of an integer to a float in `[0, 1)`.
     Uniform,
 }
@@ -191,7 +207,7 @@ impl UnaryOp {
             Self::Erf => "erf",
             Self::Floor => "floor",
             Self::IsNan => "isnan",
-            Self::ToFloat | Self::ToInt => "cast",
+            Self::ToFloat | Self::ToInt | Self::ToBf16 | Self::ToF16 | Self::Widen => "cast",
             Self::Uniform => "rand",
         }
     }

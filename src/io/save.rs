@@ -53,6 +53,8 @@ fn stored_type(dtype: DType) -> Dtype {
         DType::Bool => Dtype::BOOL,
         DType::I32 => Dtype::I32,
         DType::F32 => Dtype::F32,
+        DType::BF16 => Dtype::BF16,
+        DType::F16 => Dtype::F16,
     }
 }
 
@@ -81,7 +83,9 @@ fn stream(tensor: &Tensor, mut write: impl FnMut(&[u8]) -> Result<()>) -> Result
             write(&tensor.to_vec::<bool>()?.into_iter().map(u8::from).collect::<Vec<_>>())
         }
         DType::I32 => write(bytemuck::cast_slice(&tensor.to_vec::<i32>()?)),
-        DType::F32 => write(bytemuck::cast_slice(&tensor.to_vec::<f32>()?)),
+        DType::F32 | DType::BF16 | DType::F16 => {
+            write(bytemuck::cast_slice(&tensor.to_vec::<f32>()?))
+        }
     }
 }
 

@@ -78,10 +78,12 @@ impl Shard {
         }
         let (shard, name, stored) = (self.clone(), name.to_owned(), info.clone());
         let width = info.dtype.bitsize() / 8;
-        let loader = move |start: usize, words: &mut [u32]| {
+        let loader = move |start: usize, out: &mut [u8]| {
+            let mut words = vec![0; out.len() / 4];
             let mut bytes = vec![0; words.len() * width];
             shard.read(&stored, start * width, &mut bytes)?;
-            decode(&bytes, words)
+            decode(&bytes, &mut words)
+                .map(|()| out.copy_from_slice(bytemuck::cast_slice(&words)))
                 .ok_or_else(|| invalid(&shard.path, format_args!("`{name}` does not fit in i32")))
         };
         Ok(Tensor::from_loader(device, &info.shape, dtype, loader))

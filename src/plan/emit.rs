@@ -22,7 +22,8 @@ pub(super) fn emit(layout: &Layout, profile: &Profile) -> Plan {
     let Traffic { transfers, commands, spill_bytes } = traffic(layout);
     let streamed = program.values.iter().filter(|value| value.streamed);
     let distinct = streamed.clone().filter(|value| !matches!(value.home, Home::Updated(_)));
-    let tier_bytes = spill_bytes + distinct.map(|value| value.len() as u64 * WORD).sum::<u64>();
+    let tier_bytes =
+        spill_bytes + distinct.map(|value| value.dtype.bytes_of(&value.shape)).sum::<u64>();
     let streamed: BTreeSet<Home> = streamed.map(|value| value.home.before_update()).collect();
     let mut plan = Plan {
         transfers,
@@ -37,13 +38,16 @@ pub(super) fn emit(layout: &Layout, profile: &Profile) -> Plan {
         operations: program.operations.iter().map(|op| (op.result(), op.credit.clone())).collect(),
         ..Plan::default()
     };
+    for piece in &tiling.pieces {
+        plan.values[piece.value].dtype = piece.dtype;
+    }
     let pages = add_pages(&mut plan, program, tiling);
     plan.contents = (tiling.pieces.iter().zip(&lineage.recipes).zip(&pages).enumerate())
         .map(|(id, ((piece, recipe), &page))| Contents {
             value: piece.value,
             number: id - tiling.pieces_of[piece.value].start,
             home: program.values[piece.value].home,
-            bytes: piece.elements.start as u64 * WORD..piece.elements.end as u64 * WORD,
+            bytes: piece.span(),
             page,
             writes: recipe.tiles.len(),
             is_check: program.checks.contains(&piece.value),
@@ -154,7 +158,7 @@ impl Emitter<'_> {
     }
 
     fn scrub(&mut self, slot: SlotId) {
-        let launch = self.fill(self.slot_region(slot), f32::NAN.to_bits());
+        let launch = self.fill(self.slot_region(slot), NAN_AT_ANY_WIDTH);
         self.push(launch, Purpose { pieces: vec![None], begins: true, ..Purpose::default() });
     }
 
@@ -165,7 +169,7 @@ impl Emitter<'_> {
             body: Arc::new(Body::single(Instruction::Literal(word), DType::I32)),
             rank: 1,
             parallel: 1,
-            operands: vec![Operand { binding: Some(0), bounds: Bounds::Inside }],
+            operands: vec![Operand { binding: Some(0), bounds: Bounds::Inside, narrow: None }],
         });
         let access = Addressing { offset: 0, strides: vec![1], last: len as i32 - 1, gate: OPEN };
         Launch {
@@ -193,7 +197,9 @@ impl Emitter<'_> {
                     bindings.len() - 1
                 })
             });
-            operands.push(Operand { binding, bounds: access.bounds });
+            let narrow =
+                piece.map(|piece| self.tiling.pieces[piece].dtype).filter(|d| d.is_narrow());
+            operands.push(Operand { binding, bounds: access.bounds, narrow });
             accesses.push(self.addressing(access, &tile.ranges, piece));
         }
         // A tile keeps its operation's axes, even at length one, so that all share a kernel.
@@ -238,4 +244,5 @@ impl Emitter<'_> {
     }
 }
 
+const NAN_AT_ANY_WIDTH: u32 = u32::MAX;
 const OPEN: [i32; 2] = [i32::MIN, i32::MAX];

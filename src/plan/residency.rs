@@ -15,7 +15,7 @@ const SMALL_BYTES: u64 = 64 << 10;
 pub(super) fn resident_bytes(program: &Program, limits: &Limits) -> u64 {
     (program.values.iter())
         .filter(|value| matches!(value.home, Home::Source(_) | Home::Output(_)) && !value.streamed)
-        .flat_map(|value| limits.page_bytes(&value.shape))
+        .flat_map(|value| limits.page_bytes(&value.shape, value.dtype))
         .sum()
 }
 
@@ -32,7 +32,7 @@ pub(super) fn keep_resident(program: &Program, limits: &Limits, bytes: u64) -> P
             matches!(value.home, Home::Source(_) | Home::Output(_)) && !program.checks.contains(id)
         })
         .filter(|(_, value)| value.hint != Some(Hint::Keep))
-        .map(|(_, value)| (value.home, limits.page_bytes(&value.shape).iter().sum()))
+        .map(|(_, value)| (value.home, limits.page_bytes(&value.shape, value.dtype).iter().sum()))
         .collect();
     homes
         .sort_by_key(|&(home, size)| (size > SMALL_BYTES, Reverse(uses.get(&home).copied()), size));

@@ -9,7 +9,7 @@ use std::ops::Range;
 
 use super::program::{Access, Operation, OperationId, Program, ValueId};
 use crate::graph::kernel::{KernelKind, RESULT, WORKGROUP};
-use crate::graph::{Costs, Limits, WORD, aligned, shape};
+use crate::graph::{Costs, DType, Limits, WORD, aligned, shape};
 
 pub(super) type PieceId = usize;
 pub(super) type TileId = usize;
@@ -24,11 +24,18 @@ const MAX_POINTS: usize = 1 << 30;
 pub(super) struct Piece {
     pub value: ValueId,
     pub elements: Range<usize>,
+    pub dtype: DType,
 }
 
 impl Piece {
     pub fn bytes(&self) -> u64 {
-        aligned(self.elements.len())
+        aligned(self.elements.len(), self.dtype)
+    }
+
+    /// Where it lies in its value.
+    pub fn span(&self) -> Range<u64> {
+        let size = self.dtype.bytes();
+        self.elements.start as u64 * size..self.elements.end as u64 * size
     }
 }
 
@@ -117,9 +124,9 @@ pub(super) fn split(
     let mut tiling = Tiling { pieces_of: vec![0..0; program.values.len()], ..Tiling::default() };
     for (id, value) in program.values.iter().enumerate() {
         if value.streamed {
-            tiling.add_pieces(id, &shape::cuts(&value.shape, piece_len));
+            tiling.add_pieces(id, value.dtype, &shape::cuts(&value.shape, piece_len));
         } else if !program.is_temporary(id) {
-            tiling.add_pieces(id, &limits.pages(&value.shape));
+            tiling.add_pieces(id, value.dtype, &limits.pages(&value.shape));
         }
     }
     for (id, operation) in program.operations.iter().enumerate() {
@@ -129,11 +136,16 @@ pub(super) fn split(
             let limit = if value.transient { piece_len.min(TRANSIENT_PIECE) } else { piece_len };
             let cuts = (tiling.inherited_cuts(program, operation, limit))
                 .unwrap_or_else(|| shape::cuts(&value.shape, limit));
-            tiling.add_pieces(result, &cuts);
+            tiling.add_pieces(result, value.dtype, &cuts);
         }
         let first = tiling.tiles.len();
         tiling.add_tiles(id, operation, limits, max_tiles)?;
         tiling.tiles_of.push(first..tiling.tiles.len());
+        // Partial sums are never rounded, so a 16-bit product that is cut along its depth stays wide.
+        if tiling.tiles[first..].iter().any(|tile| tile.effect == Effect::Accumulate) {
+            let pieces = &mut tiling.pieces[tiling.pieces_of[result].clone()];
+            pieces.iter_mut().for_each(|piece| piece.dtype = piece.dtype.widened());
+        }
     }
     Some(tiling)
 }
@@ -143,9 +155,13 @@ impl Tiling {
         self.pieces_of[value].len() > 1
     }
 
-    fn add_pieces(&mut self, value: ValueId, cuts: &[usize]) {
+    fn add_pieces(&mut self, value: ValueId, dtype: DType, cuts: &[usize]) {
         let first = self.pieces.len();
-        self.pieces.extend(cuts.windows(2).map(|cut| Piece { value, elements: cut[0]..cut[1] }));
+        self.pieces.extend(cuts.windows(2).map(|cut| Piece {
+            value,
+            elements: cut[0]..cut[1],
+            dtype,
+        }));
         self.pieces_of[value] = first..self.pieces.len();
     }
 

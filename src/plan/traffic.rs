@@ -7,7 +7,7 @@ use super::program::Home;
 use super::search::Layout;
 use super::timeline::Slot;
 use super::{Command, Transfer};
-use crate::graph::WORD;
+
 use crate::graph::kernel::Region;
 
 pub(super) struct Traffic {
@@ -40,15 +40,14 @@ pub(super) fn traffic(layout: &Layout) -> Traffic {
 
     let transfers = (timeline.moves.iter())
         .map(|transfer| {
-            let (elements, (buffer, offset)) =
-                (&pieces[transfer.piece].elements, layout.placement.addresses[transfer.slot]);
+            let (span, (buffer, offset)) =
+                (pieces[transfer.piece].span(), layout.placement.addresses[transfer.slot]);
             let spill = spill_of.get(&transfer.piece);
             Transfer {
                 is_fetch: transfer.is_fetch,
-                region: Region { buffer, offset, bytes: elements.len() as u64 * WORD },
+                region: Region { buffer, offset, bytes: span.end - span.start },
                 home: home(transfer.piece),
-                offset: spill
-                    .map_or(elements.start as u64 * WORD, |&spill| placement.addresses[spill].1),
+                offset: spill.map_or(span.start, |&spill| placement.addresses[spill].1),
                 piece: transfer.piece,
             }
         })

@@ -6,8 +6,8 @@ use rustc_hash::FxHashMap;
 
 use super::program::Home;
 use super::{Command, Plan, Purpose, Transfer};
+use crate::graph::Limits;
 use crate::graph::kernel::{Addressing, Bounds, KernelKind, Launch, RESULT, Region};
-use crate::graph::{Limits, WORD};
 
 type Verdict = Result<(), &'static str>;
 
@@ -47,7 +47,7 @@ fn within_limits(plan: &Plan, launch: &Launch, limits: &Limits) -> Verdict {
     }
     for (operand, access) in plan.kernels[launch.kernel].operands.iter().zip(&launch.accesses) {
         let Some(binding) = operand.binding else { continue };
-        let len = (launch.bindings[binding].bytes / WORD) as i64;
+        let len = (launch.bindings[binding].bytes / operand.element_bytes()) as i64;
         let [low, high] = match operand.bounds {
             Bounds::Inside => footprint(access, &launch.extents),
             Bounds::Clamped | Bounds::Gated => [0, access.last.into()],
@@ -187,6 +187,7 @@ impl Memory<'_> {
             if binding == RESULT {
                 let [read, write] = [position, RESULT].map(|at| &launch.accesses[at]);
                 let same_addresses = operand.bounds == Bounds::Inside
+                    && operand.element_bytes() == kernel.operands[RESULT].element_bytes()
                     && (read.offset, &read.strides) == (write.offset, &write.strides);
                 ensure(kernel.kind == KernelKind::Map && same_addresses, "overwrites its input")?;
                 readable |= before.is_some_and(|t| t.replaces == Some(piece) && !self.is_whole(&t));
@@ -198,6 +199,10 @@ impl Memory<'_> {
         let updates =
             written.is_some_and(|piece| matches!(self.plan.contents[piece].home, Home::Updated(_)));
         ensure(self.checked || !updates, "updates a value before the checks are read")?;
+        let is_rounded = kernel.operands[RESULT].narrow.is_some();
+        let is_final =
+            !launch.accumulate && matches!(kernel.kind, KernelKind::Map | KernelKind::Matmul);
+        ensure(is_final || !is_rounded, "adds up in 16 bits")?;
         self.may_write(target)?;
         let tenant = match before {
             Some(tenant) if Some(tenant.piece) == written && !purpose.begins => {

@@ -9,7 +9,7 @@ use super::explain::{Account, Measurement};
 use super::homes::Housing;
 use super::{Device, Handle, Origin, Request, Residence, Value};
 use crate::device::{Batch, Transfer};
-use crate::graph::WORD;
+
 use crate::plan::{CHECK_PASSED, Check, Command, Plan};
 use crate::{Error, ErrorKind, Result};
 
@@ -24,12 +24,12 @@ impl Device {
         self.executor().await.run(request).await
     }
 
-    /// Evaluates a tensor if need be, and hands its elements to `sink` a part at a time.
+    /// Evaluates a tensor if need be, and hands its bytes to `sink` a part at a time.
     pub(crate) async fn read(
         &self,
         tensor: &Handle,
         origin: Origin,
-        mut sink: impl FnMut(&[u32]),
+        sink: impl FnMut(&[u8]) -> Result<()>,
     ) -> Result<()> {
         let mut executor = self.executor().await;
         let value = match tensor.value() {
@@ -43,11 +43,8 @@ impl Device {
         };
         value.ensure_intact(&tensor.origin)?;
         executor.initialise(vec![value.clone()], &origin).await?;
-        let infallible = |words: &[u32]| {
-            sink(words);
-            Ok(())
-        };
-        executor.read_value(&value, infallible).await
+
+        executor.read_value(&value, sink).await
     }
 }
 
@@ -181,12 +178,12 @@ impl Executor<'_> {
     ) -> Result<()> {
         let verdicts = &housing.buffers[housing.buffers.len() - plan.checks.len()..];
         for (check, verdict) in plan.checks.iter().zip(verdicts) {
-            let mut word = [0];
+            let mut word = [0; 4];
             self.engine.backend.read(verdict, 0, &mut word).await?;
             match check {
-                _ if word == [CHECK_PASSED] => {}
+                _ if word == CHECK_PASSED.to_le_bytes() => {}
                 Check::Index { origin, axis_length } => {
-                    let (index, line) = (word[0].cast_signed(), &capture.origins[*origin]);
+                    let (index, line) = (i32::from_le_bytes(word), &capture.origins[*origin]);
                     let message = format!(
                         "index {index} is out of range for an axis of length {axis_length}, at {line}"
                     );
@@ -206,10 +203,12 @@ impl Executor<'_> {
 
 fn transfer(plan: &Plan, id: usize, housing: &Housing) -> Transfer {
     let planned = &plan.transfers[id];
-    let [buffer_start, extent_start, len] =
-        [planned.region.offset, planned.offset, planned.region.bytes]
-            .map(|bytes| (bytes / WORD) as usize);
-    let (buffer, extent) =
-        (housing.buffers[planned.region.buffer].clone(), housing.extent(planned.home).clone());
-    Transfer { is_fetch: planned.is_fetch, buffer, extent, buffer_start, extent_start, len }
+    Transfer {
+        is_fetch: planned.is_fetch,
+        buffer: housing.buffers[planned.region.buffer].clone(),
+        extent: housing.extent(planned.home).clone(),
+        buffer_offset: planned.region.offset,
+        extent_offset: planned.offset,
+        bytes: planned.region.bytes,
+    }
 }

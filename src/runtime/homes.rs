@@ -3,19 +3,19 @@
 //! Everything leaves before anything arrives, so the budget holds throughout. A value changes its
 //! residence only once its new one is complete, so a failure loses nothing.
 
+use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
+
+use rustc_hash::FxHashSet;
 
 use super::capture::Capture;
 use super::engine::Executor;
 use super::{Residence, Value};
-use crate::device::{Buffer, Extent, Transfer};
-use crate::graph::WORD;
+use crate::device::{Buffer, Extent, PART_BYTES, Transfer};
+use crate::graph::{DType, Limits, NodeId};
 use crate::plan::{Home, Plan};
 use crate::{Result, lock};
-
-/// Data moves through the host in parts of this many words.
-const PART_WORDS: usize = 1 << 18;
 
 /// What a plan's commands refer to.
 pub(super) struct Housing {
@@ -32,17 +32,18 @@ impl Housing {
     }
 }
 
-fn unpadded_bytes(shape: &[usize]) -> u64 {
-    shape.iter().product::<usize>() as u64 * WORD
+/// Where each of a value's pages lies in it.
+fn page_spans(value: &Value, limits: &Limits) -> Vec<Range<u64>> {
+    let (cuts, size) = (limits.pages(&value.shape), value.dtype.bytes());
+    cuts.windows(2).map(|page| page[0] as u64 * size..page[1] as u64 * size).collect()
 }
 
-/// The parts in which a value moves: the page, the first word in it, and the length.
-fn parts(cuts: &[usize]) -> Vec<(usize, usize, usize)> {
-    let lengths = cuts.windows(2).map(|page| page[1] - page[0]).enumerate();
-    let of_page = |(page, len): (usize, usize)| {
-        (0..len).step_by(PART_WORDS).map(move |at| (page, at, PART_WORDS.min(len - at)))
-    };
-    lengths.flat_map(of_page).collect()
+/// The parts in which a value moves: the page, the offset there, the offset in the value, and the size.
+fn parts(pages: Vec<Range<u64>>) -> impl Iterator<Item = (usize, u64, u64, usize)> {
+    pages.into_iter().enumerate().flat_map(|(page, Range { start, end })| {
+        let part = move |at: u64| (page, at - start, at, PART_BYTES.min(end - at) as usize);
+        (start..end).step_by(PART_BYTES as usize).map(part)
+    })
 }
 
 impl Executor<'_> {
@@ -66,7 +67,7 @@ impl Executor<'_> {
         };
         for (n, value) in capture.values().enumerate() {
             let residence = match plan.is_streamed(Home::Source(n)) {
-                true => Residence::Tier(self.bring_to_tier(value).await?),
+                true => Residence::Tier(self.bring_to_tier(value, false).await?),
                 false => Residence::Pages(self.bring_to_device(value).await?, None),
             };
             self.add_to(&mut housing, Home::Source(n), &residence, new_inputs[n]);
@@ -75,8 +76,10 @@ impl Executor<'_> {
         for (n, &output) in capture.graph.outputs.iter().enumerate() {
             let node = &capture.graph.nodes[output];
             let residence = match plan.is_streamed(Home::Output(n)) {
-                true => Residence::Tier(self.allocate_extent(unpadded_bytes(&node.shape))?),
-                false => Residence::Pages(self.allocate_pages(&node.shape).await?, None),
+                true => Residence::Tier(self.allocate_extent(node.dtype.bytes_of(&node.shape))?),
+                false => {
+                    Residence::Pages(self.allocate_pages(&node.shape, node.dtype).await?, None)
+                }
             };
             self.add_to(&mut housing, Home::Output(n), &residence, true);
             housing.outputs.push(self.device.register(Value::new(
@@ -87,7 +90,7 @@ impl Executor<'_> {
             )));
         }
         for _ in &plan.checks {
-            let pages = self.allocate_pages(&[]).await?;
+            let pages = self.allocate_pages(&[], DType::I32).await?;
             self.add_to(&mut housing, Home::Arena, &Residence::Pages(pages, None), true);
         }
         if plan.spill_bytes > 0 && self.engine.spill.is_none() {
@@ -107,7 +110,9 @@ impl Executor<'_> {
             }
             Residence::Tier(extent) => {
                 housing.extents.push((home, extent.clone()));
-                self.engine.recent_extents.extend(recurs.then(|| extent.clone()));
+                self.engine
+                    .recent_extents
+                    .extend((recurs && extent.is_writable()).then(|| extent.clone()));
             }
             _ => unreachable!("a housed value is on the device or in the tier"),
         }
@@ -122,15 +127,16 @@ impl Executor<'_> {
         let limits = self.device.limits();
         let arriving = (capture.values().enumerate())
             .filter(|(_, value)| matches!(value.residence(), Residence::Outside(_)))
-            .map(|(n, value)| (Home::Source(n), &value.shape[..]));
-        let outputs = (capture.graph.outputs.iter().enumerate())
-            .map(|(n, &id)| (Home::Output(n), &capture.graph.nodes[id].shape[..]));
+            .map(|(n, _)| (Home::Source(n), capture.sources[n].0));
+        let outputs =
+            capture.graph.outputs.iter().enumerate().map(|(n, &id)| (Home::Output(n), id));
         let (mut buffer_sizes, mut extent_sizes) =
-            (limits.page_bytes(&[]).repeat(plan.checks.len()), Vec::new());
-        for (home, shape) in arriving.chain(outputs) {
+            (limits.page_bytes(&[], DType::I32).repeat(plan.checks.len()), Vec::new());
+        for (home, id) in arriving.chain(outputs) {
+            let node = &capture.graph.nodes[id];
             match plan.is_streamed(home) {
-                true => extent_sizes.push(unpadded_bytes(shape)),
-                false => buffer_sizes.extend(limits.page_bytes(shape)),
+                true => extent_sizes.push(node.dtype.bytes_of(&node.shape)),
+                false => buffer_sizes.extend(limits.page_bytes(&node.shape, node.dtype)),
             }
         }
         self.keep_spares(buffer_sizes, extent_sizes);
@@ -140,44 +146,60 @@ impl Executor<'_> {
         self.engine.spill.take_if(|spill| spill.bytes() < plan.spill_bytes);
 
         self.start_backend().await?;
-        let streamed =
-            capture.values().enumerate().filter(|&(n, _)| plan.is_streamed(Home::Source(n)));
-        for value in streamed.map(|(_, value)| value).chain(evicted) {
-            self.bring_to_tier(value).await?;
+        let updated: FxHashSet<NodeId> =
+            capture.graph.updates.iter().map(|update| update.target).collect();
+        for (n, (node, value)) in capture.sources.iter().enumerate() {
+            if plan.is_streamed(Home::Source(n)) {
+                self.bring_to_tier(value, updated.contains(node)).await?;
+            }
+        }
+        for value in evicted {
+            self.bring_to_tier(value, false).await?;
         }
         Ok(())
     }
 
-    async fn allocate_pages(&mut self, shape: &[usize]) -> Result<Vec<Arc<Buffer>>> {
+    async fn allocate_pages(&mut self, shape: &[usize], dtype: DType) -> Result<Vec<Arc<Buffer>>> {
         let mut pages = Vec::new();
-        for bytes in self.device.limits().page_bytes(shape) {
+        for bytes in self.device.limits().page_bytes(shape, dtype) {
             pages.push(self.allocate(bytes).await?);
         }
         Ok(pages)
     }
 
-    async fn bring_to_tier(&mut self, value: &Arc<Value>) -> Result<Arc<Extent>> {
-        let extent = match value.residence() {
-            // An unchanged value is never written twice.
-            Residence::Tier(extent) | Residence::Pages(_, Some(extent)) => extent,
-            Residence::Pages(pages, None) => {
-                let extent = self.allocate_extent(unpadded_bytes(&value.shape))?;
-                self.move_pages(&pages, &extent, &value.shape, false).await?;
-                extent
-            }
-            _ => {
-                let extent = self.allocate_extent(unpadded_bytes(&value.shape))?;
-                let mut start = 0;
-                self.read_value(value, |words| {
-                    start += words.len();
-                    extent.write(start - words.len(), words)
-                })
-                .await?;
-                extent
-            }
+    /// The extent that has a value's contents already, if there is one.
+    fn copy_in_tier(&self, residence: Residence) -> Option<Arc<Extent>> {
+        match residence {
+            Residence::Tier(extent) | Residence::Pages(_, Some(extent)) => Some(extent),
+            Residence::Outside(loader) => self.device.shared.tier.as_ref()?.adopt(&loader),
+            _ => None,
+        }
+    }
+
+    async fn bring_to_tier(&mut self, value: &Arc<Value>, is_updated: bool) -> Result<Arc<Extent>> {
+        // An unchanged value is never written twice.
+        let copy = self.copy_in_tier(value.residence());
+        let extent = match copy.filter(|extent| extent.is_writable() || !is_updated) {
+            Some(extent) => extent,
+            None => self.write_to_tier(value).await?,
         };
         value.move_to(Residence::Tier(extent.clone()));
         self.device.register(value.clone());
+        Ok(extent)
+    }
+
+    async fn write_to_tier(&mut self, value: &Value) -> Result<Arc<Extent>> {
+        let extent = self.allocate_extent(value.bytes())?;
+        if let Residence::Pages(pages, _) = value.residence() {
+            self.move_pages(value, &pages, &extent, false).await?;
+            return Ok(extent);
+        }
+        let mut end = 0;
+        let append = |part: &[u8]| {
+            end += part.len() as u64;
+            extent.write(end - part.len() as u64, part)
+        };
+        self.read_value(value, append).await?;
         Ok(extent)
     }
 
@@ -186,46 +208,42 @@ impl Executor<'_> {
         if let Residence::Pages(pages, _) = residence {
             return Ok(pages);
         }
-        let (pages, cuts) =
-            (self.allocate_pages(&value.shape).await?, self.device.limits().pages(&value.shape));
-        let copy = match residence {
-            Residence::Tier(extent) => {
-                self.move_pages(&pages, &extent, &value.shape, true).await?;
-                Some(extent)
-            }
+        let pages = self.allocate_pages(&value.shape, value.dtype).await?;
+        match &residence {
+            Residence::Tier(extent) => self.move_pages(value, &pages, extent, true).await?,
             Residence::Outside(loader) => {
-                let mut words = Vec::new();
-                for (page, start, len) in parts(&cuts) {
-                    words.resize(len, 0);
-                    loader.load(cuts[page] + start, &mut words)?;
-                    self.engine.backend.write(&pages[page], start, &words).await?;
+                let mut part = Vec::new();
+                for (page, in_page, in_value, len) in
+                    parts(page_spans(value, &self.device.limits()))
+                {
+                    part.resize(len, 0);
+                    (loader.read)(in_value, &mut part)?;
+                    self.engine.backend.write(&pages[page], in_page, &part).await?;
                 }
-                None
             }
             _ => unreachable!("sources are intact and evaluated"),
-        };
-        value.move_to(Residence::Pages(pages.clone(), copy));
+        }
+        value.move_to(Residence::Pages(pages.clone(), self.copy_in_tier(residence)));
         self.device.register(value.clone());
         Ok(pages)
     }
 
     async fn move_pages(
         &mut self,
+        value: &Value,
         pages: &[Arc<Buffer>],
         extent: &Arc<Extent>,
-        shape: &[usize],
         is_fetch: bool,
     ) -> Result<()> {
-        let cuts = self.device.limits().pages(shape);
-        for (ticket, (page, cut)) in pages.iter().zip(cuts.windows(2)).enumerate() {
-            let (buffer, extent) = (page.clone(), extent.clone());
+        let spans = page_spans(value, &self.device.limits());
+        for (ticket, (page, span)) in pages.iter().zip(spans).enumerate() {
             let transfer = Transfer {
                 is_fetch,
-                buffer,
-                extent,
-                buffer_start: 0,
-                extent_start: cut[0],
-                len: cut[1] - cut[0],
+                buffer: page.clone(),
+                extent: extent.clone(),
+                buffer_offset: 0,
+                extent_offset: span.start,
+                bytes: span.end - span.start,
             };
             self.start_transfer(ticket, transfer).await?;
         }
@@ -235,29 +253,28 @@ impl Executor<'_> {
     pub async fn start_transfer(&mut self, ticket: usize, transfer: Transfer) -> Result<()> {
         let counts = &self.device.shared.counts;
         let moved = if transfer.is_fetch { &counts.fetched_bytes } else { &counts.stored_bytes };
-        moved.fetch_add(transfer.len as u64 * WORD, Relaxed);
+        moved.fetch_add(transfer.bytes, Relaxed);
         self.engine.backend.start_transfer(ticket, transfer).await
     }
 
-    /// Hands a value's elements to `sink` a part at a time, wherever it lives.
+    /// Hands a value's bytes to `sink` in parts of whole elements, wherever it lives.
     pub async fn read_value(
         &mut self,
         value: &Value,
-        mut sink: impl FnMut(&[u32]) -> Result<()>,
+        mut sink: impl FnMut(&[u8]) -> Result<()>,
     ) -> Result<()> {
-        let (residence, cuts) = (value.residence(), self.device.limits().pages(&value.shape));
-        let mut words = Vec::new();
-        for (page, start, len) in parts(&cuts) {
-            words.resize(len, 0);
+        let (residence, mut part) = (value.residence(), Vec::new());
+        for (page, in_page, in_value, len) in parts(page_spans(value, &self.device.limits())) {
+            part.resize(len, 0);
             match &residence {
                 Residence::Pages(pages, _) => {
-                    self.engine.backend.read(&pages[page], start, &mut words).await?
+                    self.engine.backend.read(&pages[page], in_page, &mut part).await?
                 }
-                Residence::Tier(extent) => extent.read(cuts[page] + start, &mut words)?,
-                Residence::Outside(loader) => loader.load(cuts[page] + start, &mut words)?,
+                Residence::Tier(extent) => extent.read(in_value, &mut part)?,
+                Residence::Outside(loader) => (loader.read)(in_value, &mut part)?,
                 _ => unreachable!("the value is intact and evaluated"),
             }
-            sink(&words)?;
+            sink(&part)?;
         }
         Ok(())
     }

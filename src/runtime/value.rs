@@ -4,7 +4,7 @@ use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Mutex, OnceLock, Weak};
 
 use super::{Handle, Node, Origin};
-use crate::device::{Buffer, Extent};
+use crate::device::{Buffer, Extent, Loader};
 use crate::graph::DType;
 use crate::lock;
 use crate::trace::Role;
@@ -29,22 +29,10 @@ impl Label {
     }
 }
 
-/// Data outside the device, which can be read a part at a time and more than once.
-pub(crate) trait Loader: Send + Sync {
-    /// Fills `words` with the elements from row-major position `start` on.
-    fn load(&self, start: usize, words: &mut [u32]) -> Result<()>;
-}
-
-impl<F: Fn(usize, &mut [u32]) -> Result<()> + Send + Sync> Loader for F {
-    fn load(&self, start: usize, words: &mut [u32]) -> Result<()> {
-        self(start, words)
-    }
-}
-
 #[derive(Clone)]
 pub(crate) enum Residence {
     /// On the host or in a file, until a plan that needs it has been accepted.
-    Outside(Arc<dyn Loader>),
+    Outside(Arc<Loader>),
     /// A parameter's initial value, which is likewise not computed before then.
     Unevaluated(Handle),
     /// In these pages on the device, and perhaps still in the tier from which it came.

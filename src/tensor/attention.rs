@@ -60,7 +60,7 @@ impl Tensor {
             panic!("attention: queries {q:?}, keys {k:?} and values {v:?} do not fit together");
         };
         let (queries, keys, values) =
-            (self.broadcast_to(&q), keys.broadcast_to(&k), values.broadcast_to(&v));
+            (self.heads("queries", &q), keys.heads("keys", &k), values.heads("values", &v));
 
         // A group's heads become more rows of one product, so that keys and values are not repeated.
         let (rank, width) = (q.len(), self.size(-1));
@@ -95,7 +95,17 @@ impl Tensor {
         if options.dropout != 0.0 {
             weights = weights.dropout(options.dropout).transient();
         }
-        weights.reshape(stacked(keys.size(-2))).product(&values).reshape(apart(values.size(-1)))
+        weights
+            .reshape(stacked(keys.size(-2)))
+            .product(&values)
+            .autocast_result()
+            .reshape(apart(values.size(-1)))
+    }
+
+    #[track_caller]
+    fn heads(&self, role: &str, shape: &[usize]) -> Self {
+        self.expect_float("attention", role);
+        self.autocast_factor().broadcast_to(shape)
     }
 }
 

@@ -2,7 +2,6 @@
 
 use super::window::Sliding;
 use super::{Operand, PerAxis, Tensor};
-use crate::graph::DType;
 
 /// The options of a convolution.
 #[derive(Clone, Debug)]
@@ -85,8 +84,8 @@ impl Tensor {
         weight: &Self,
         options: &Conv,
     ) -> Self {
-        self.expect_dtype(operator, "input", DType::F32);
-        weight.expect_dtype(operator, "weight", DType::F32);
+        self.expect_float(operator, "input");
+        weight.expect_float(operator, "weight");
         let (x, groups) = (
             if self.rank() == axes + 1 { self.unsqueeze(0) } else { self.clone() },
             options.groups,
@@ -110,6 +109,7 @@ impl Tensor {
             [0, 1].into_iter().chain(axes + 2..2 * axes + 2).chain(2..axes + 2).collect();
         let matrices = [batch, groups, depth, counts.iter().product()];
         let is_pointwise = windows.iter().all(|w| (w.size, w.stride, w.padding) == (1, 1, 0));
+        let x = x.autocast_factor();
         let columns = match is_pointwise {
             true => x.reshape(matrices),
             false => x.windows(&windows, None).permute(sizes_first).reshape(matrices).transient(),

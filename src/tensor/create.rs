@@ -4,8 +4,10 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use super::{Tensor, assert_addressable};
+use crate::Result;
+use crate::device::Loader;
 use crate::graph::{DType, Element, Op};
-use crate::runtime::{Device, Label, Loader, Origin, Recipe, Residence, Value};
+use crate::runtime::{Device, Label, Origin, Recipe, Residence, Value};
 use crate::trace::Role;
 
 impl Tensor {
@@ -32,26 +34,40 @@ impl Tensor {
         shape: impl AsRef<[usize]>,
         element: impl Fn(usize) -> T + Send + Sync + 'static,
     ) -> Self {
-        Self::from_loader(
+        let size = T::DTYPE.bytes() as usize;
+        let read = move |offset: u64, bytes: &mut [u8]| {
+            for (stored, position) in bytes.chunks_exact_mut(size).zip(offset as usize / size..) {
+                T::DTYPE.encode(element(position).to_word(), stored);
+            }
+            Ok(())
+        };
+        Self::outside(
             device,
             shape.as_ref(),
             T::DTYPE,
-            move |start: usize, words: &mut [u32]| {
-                for (word, position) in words.iter_mut().zip(start..) {
-                    *word = element(position).to_word();
-                }
-                Ok(())
-            },
+            Loader { read: Box::new(read), is_file: false },
         )
     }
 
+    /// A tensor that is read from a file when a step first needs it. `read(first, bytes)` fills `bytes`
+    /// with little-endian elements, from row-major position `first` on.
+    ///
+    /// `read` is called from any thread, always has to give the same data, and must not read tensors.
+    /// With a disk tier, a value that is not updated streams from here, and is never copied there.
     #[track_caller]
-    pub(crate) fn from_loader(
+    pub fn from_loader(
         device: &Device,
-        shape: &[usize],
+        shape: impl AsRef<[usize]>,
         dtype: DType,
-        loader: impl Loader + 'static,
+        read: impl Fn(usize, &mut [u8]) -> Result<()> + Send + Sync + 'static,
     ) -> Self {
+        let read =
+            move |offset: u64, bytes: &mut [u8]| read((offset / dtype.bytes()) as usize, bytes);
+        Self::outside(device, shape.as_ref(), dtype, Loader { read: Box::new(read), is_file: true })
+    }
+
+    #[track_caller]
+    fn outside(device: &Device, shape: &[usize], dtype: DType, loader: Loader) -> Self {
         let label = Label::of_tensor(Role::Input, Origin::caller());
         let value = Value::new(shape, dtype, label, Residence::Outside(Arc::new(loader)));
         Self::from_recipe(device, Recipe::Value(value), &[], shape, dtype)

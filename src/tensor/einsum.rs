@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use super::Tensor;
-use crate::graph::DType;
+
 use crate::runtime::Origin;
 
 /// An axis's name. Those under an ellipsis count back from its end, and sort before letters.
@@ -159,7 +159,7 @@ impl Term {
             b.labels.iter().copied().filter(|label| a.axis(label).is_none()).collect();
         let labels = [&batch[..], &rows, &columns].concat();
 
-        let floats = [&a, &b].iter().all(|term| term.tensor.dtype() == DType::F32);
+        let floats = [&a, &b].iter().all(|term| term.tensor.dtype().is_float());
         if !floats || [&rows, &depth, &columns].iter().any(|labels| labels.is_empty()) {
             let all = [labels, depth].concat();
             return Self { tensor: a.arranged(&all) * b.arranged(&all), labels: all }

@@ -13,7 +13,7 @@ use crate::{Error, ErrorKind, Result};
 
 /// The gradients of `loss` with respect to `inputs`.
 ///
-/// They are ordinary lazy tensors, so they can be used, evaluated together with
+/// They are ordinary lazy `f32` tensors, so they can be used, evaluated together with
 /// [`Device::eval`](crate::Device::eval), or differentiated again.
 ///
 /// ```
@@ -60,7 +60,7 @@ impl Tensor {
 /// The gradient of each input that the loss depends on.
 #[track_caller]
 pub(crate) fn gradients(loss: &Tensor, inputs: &[&Tensor]) -> Vec<Option<Tensor>> {
-    let is_scalar = loss.dtype() == DType::F32 && loss.numel() == 1;
+    let is_scalar = loss.dtype().is_float() && loss.numel() == 1;
     assert!(is_scalar, "grad: the loss must be one float, not {}{:?}", loss.dtype(), loss.shape());
     let wanted: FxHashSet<u64> = inputs.iter().map(|input| input.node.id).collect();
     let path = between(&wanted, &loss.node);
@@ -92,7 +92,9 @@ pub(crate) fn gradients(loss: &Tensor, inputs: &[&Tensor]) -> Vec<Option<Tensor>
         });
     }
     let found = |input: &&Tensor| {
-        sums.get(&input.node.id).filter(|_| on_path.contains(&input.node.id)).cloned()
+        sums.get(&input.node.id)
+            .filter(|_| on_path.contains(&input.node.id))
+            .map(|sum| sum.node.origin.pin(|| sum.cast(DType::F32)))
     };
     inputs.iter().map(found).collect()
 }
@@ -129,7 +131,7 @@ fn differentiable_inputs(node: &Node) -> impl Iterator<Item = (usize, &Arc<Node>
         .enumerate()
         .skip(first)
         .take(count)
-        .filter(|(_, input)| input.dtype == DType::F32)
+        .filter(|(_, input)| input.dtype.is_float())
 }
 
 /// The gradient of one input of `y = op(inputs)`, given the gradient `g` of `y`.
@@ -193,6 +195,9 @@ fn unary_gradient(op: UnaryOp, x: &Tensor, y: &Tensor, g: &Tensor) -> Tensor {
         UnaryOp::Cos => -(g * x.sin()),
         UnaryOp::Erf => g * ((-x.square()).exp() * x.literal(FRAC_2_SQRT_PI)),
         UnaryOp::Floor => g.zeros_like(),
+        UnaryOp::ToBf16 => g.cast(DType::BF16),
+        // Gradients are often too small for f16.
+        UnaryOp::ToF16 | UnaryOp::Widen => g.clone(),
         UnaryOp::IsNan | UnaryOp::ToFloat | UnaryOp::ToInt | UnaryOp::Uniform => {
             unreachable!("{op:?} does not map floats to floats")
         }

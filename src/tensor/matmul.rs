@@ -9,8 +9,8 @@ impl Tensor {
     #[track_caller]
     pub fn matmul(&self, other: impl Operand) -> Self {
         let other = other.into_tensor(self);
-        self.expect_dtype("matmul", "left factor", DType::F32);
-        other.expect_dtype("matmul", "right factor", DType::F32);
+        self.expect_float("matmul", "left factor");
+        other.expect_float("matmul", "right factor");
         let a = if self.rank() == 1 { self.unsqueeze(0) } else { self.clone() };
         let b = if other.rank() == 1 { other.unsqueeze(1) } else { other.clone() };
         let sizes = match (a.shape(), b.shape()) {
@@ -25,15 +25,17 @@ impl Tensor {
 
         let product = if b.rank() == 2 {
             // As one tall product, the gradient of `b` needs no sum over the batch.
-            a.reshape([batch.iter().product::<usize>() * m, k]).product(&b)
+            let rows = a.reshape([batch.iter().product::<usize>() * m, k]);
+            rows.autocast_factor().product(&b.autocast_factor())
         } else {
             let with_batch = |rows: usize, columns: usize| [&batch[..], &[rows, columns]].concat();
+            let (a, b) = (a.autocast_factor(), b.autocast_factor());
             a.broadcast_to(&with_batch(m, k)).product(&b.broadcast_to(&with_batch(k, n)))
         };
         let mut shape = batch;
         shape.extend((self.rank() > 1).then_some(m));
         shape.extend((other.rank() > 1).then_some(n));
-        product.reshape(shape)
+        product.autocast_result().reshape(shape)
     }
 
     /// See [`Op::Matmul`].

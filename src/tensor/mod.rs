@@ -18,6 +18,7 @@ mod outputs;
 mod param;
 mod pointwise;
 mod pool;
+mod precision;
 mod print;
 mod random;
 mod read;
@@ -39,11 +40,12 @@ pub use loss::{CrossEntropy, Reduction};
 pub use outputs::Outputs;
 pub use param::Param;
 pub use pool::Pool;
+pub use precision::autocast;
 pub(crate) use running::running_updates;
 pub use step::Step;
 
 use crate::graph::{DType, Op};
-use crate::runtime::{Device, Handle, Recipe};
+use crate::runtime::{Device, Handle, Origin, Recipe};
 
 /// The most elements in a tensor, far more than any memory holds. It keeps addresses in 64 bits.
 const MAX_ELEMENTS: u64 = 1 << 56;
@@ -133,9 +135,15 @@ impl Tensor {
         Self { node: Handle::new(device, recipe, &handles, shape, dtype) }
     }
 
-    /// A node on this tensor's device.
+    /// A node on this tensor's device. Arithmetic on 16-bit floats becomes arithmetic on `f32`.
     #[track_caller]
     fn derive(&self, op: Op, inputs: &[&Self], shape: &[usize], dtype: DType) -> Self {
+        if op.needs_wide_inputs() && inputs.iter().any(|input| input.dtype().is_narrow()) {
+            let widen = |input: &&Self| input.cast(input.dtype().widened());
+            let wide: Vec<Self> = Origin::caller().pin(|| inputs.iter().map(widen).collect());
+            let dtype = if op.is_narrowing() { dtype } else { dtype.widened() };
+            return self.derive(op, &Vec::from_iter(&wide), shape, dtype);
+        }
         Self::from_recipe(self.device(), Recipe::Op(op), inputs, shape, dtype)
     }
 
@@ -164,6 +172,13 @@ impl Tensor {
         match arguments::resolve(axis as i64, self.rank()) {
             Some(axis) => axis,
             None => panic!("{operator}: shape {:?} has no axis {axis}", self.shape()),
+        }
+    }
+
+    #[track_caller]
+    fn expect_float(&self, operator: &str, role: &str) {
+        if !self.dtype().is_float() {
+            self.expect_dtype(operator, role, DType::F32);
         }
     }
 

@@ -55,10 +55,13 @@ impl Param {
     /// parameter that a failed step has poisoned.
     ///
     /// # Panics
-    /// If the shape, the type or the device differs.
+    /// If the shape, the type or the device differs. A float of another width is accepted, and the
+    /// parameter then has that type.
     #[track_caller]
     pub fn set(&self, value: Tensor) {
-        self.assert_accepts("set", &value);
+        let own = self.tensor().dtype();
+        let are_floats = own.is_float() && value.dtype().is_float();
+        self.assert_accepts("set", &value.cast(if are_floats { own } else { value.dtype() }));
         self.replace(owned_copy(value, &self.0.label));
     }
 

@@ -78,11 +78,7 @@ impl Tensor {
     /// The nearest whole number that is not greater.
     #[track_caller]
     pub fn floor(&self) -> Self {
-        if self.dtype() == DType::F32 {
-            self.unary(UnaryOp::Floor, DType::F32)
-        } else {
-            self.clone()
-        }
+        if self.dtype().is_float() { self.unary(UnaryOp::Floor, DType::F32) } else { self.clone() }
     }
 
     /// The nearest whole number that is not less.
@@ -157,14 +153,17 @@ impl Tensor {
     }
 
     /// Converts the elements. Floats become integers by rounding toward zero; those out of range
-    /// saturate, and NaN becomes zero.
+    /// saturate, and NaN becomes zero. They become 16-bit by rounding to the nearest even.
     #[track_caller]
     pub fn cast(&self, dtype: DType) -> Self {
         match (self.dtype(), dtype) {
             (from, to) if from == to => self.clone(),
             (_, DType::Bool) => self.ne(self.zeros_like()),
+            (_, DType::BF16) => self.cast(DType::F32).unary(UnaryOp::ToBf16, dtype),
+            (_, DType::F16) => self.cast(DType::F32).unary(UnaryOp::ToF16, dtype),
+            (from, DType::F32) if from.is_narrow() => self.unary(UnaryOp::Widen, dtype),
             (_, DType::F32) => self.unary(UnaryOp::ToFloat, dtype),
-            (DType::F32, DType::I32) => self.unary(UnaryOp::ToInt, dtype),
+            (from, DType::I32) if from.is_float() => self.unary(UnaryOp::ToInt, dtype),
             (_, DType::I32) => self.unary(UnaryOp::Abs, dtype),
         }
     }

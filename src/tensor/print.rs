@@ -38,12 +38,14 @@ impl Tensor {
                 .collect();
         }
         let (mut words, mut passed) = (Vec::new(), 0);
-        let pick = |part: &[u32]| {
-            while let Some(&word) = positions.get(words.len()).and_then(|at| part.get(at - passed))
-            {
-                words.push(word);
+        let size = self.dtype().bytes() as usize;
+        let pick = |part: &[u8]| {
+            let element = |at: &usize| part.chunks_exact(size).nth(at - passed);
+            while let Some(element) = positions.get(words.len()).and_then(element) {
+                words.push(self.dtype().decode(element));
             }
-            passed += part.len();
+            passed += part.len() / size;
+            Ok(())
         };
         self.device().read(&self.node, origin, pick).await?;
 
@@ -79,8 +81,8 @@ fn cells(words: &[u32], dtype: DType, decimals: usize) -> Vec<String> {
     let cell = |&word: &u32| match dtype {
         DType::Bool => (word != 0).to_string(),
         DType::I32 => word.cast_signed().to_string(),
-        DType::F32 if scientific => format!("{:.decimals$e}", f32::from_bits(word)),
-        DType::F32 => format!("{:.decimals$}", f32::from_bits(word)),
+        _ if scientific => format!("{:.decimals$e}", f32::from_bits(word)),
+        _ => format!("{:.decimals$}", f32::from_bits(word)),
     };
     words.iter().map(cell).collect()
 }

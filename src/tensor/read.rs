@@ -25,13 +25,22 @@ impl Tensor {
         let (tensor, origin) = (self.clone(), Origin::caller());
         async move {
             let mut elements = Vec::new();
-            let sink = |words: &[u32]| {
+            let sink = |bytes: &[u8]| {
                 elements.reserve_exact(tensor.numel() - elements.len());
-                elements.extend(words.iter().map(|&word| T::from_word(word)));
+                let stored = bytes.chunks_exact(T::DTYPE.bytes() as usize);
+                elements.extend(stored.map(|element| T::from_word(T::DTYPE.decode(element))));
+                Ok(())
             };
             tensor.device().read(&tensor.node, origin, sink).await?;
             Ok(elements)
         }
+    }
+
+    /// Hands the little-endian elements to `sink` in row-major order, a megabyte at a time, so that a
+    /// tensor of any size can be saved. `sink` must not read tensors of this device.
+    #[track_caller]
+    pub fn read_bytes(&self, sink: impl FnMut(&[u8]) -> Result<()>) -> Result<()> {
+        pollster::block_on(self.device().read(&self.node, Origin::caller(), sink))
     }
 
     /// The only element.

@@ -121,7 +121,7 @@ impl Tensor {
     pub(super) fn is_extreme(&self, op: ReduceOp, axes: &[usize]) -> Self {
         let stored = self.detach().transient();
         let equal = stored.eq(stored.reduce(op, axes));
-        if self.dtype() == DType::F32 { equal | stored.isnan() } else { equal }
+        if self.dtype().is_float() { equal | stored.isnan() } else { equal }
     }
 
     #[track_caller]

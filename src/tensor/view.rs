@@ -232,6 +232,8 @@ impl Tensor {
             let fits = part.rank() == first.len() && across(part.shape()) == across(first);
             assert!(fits, "cat: shapes {first:?} and {:?} differ off axis {axis}", part.shape());
         }
+        let dtype = parts[0].dtype();
+        let is_uniform = parts.iter().all(|part| part.dtype() == dtype);
         // Joining in pairs keeps the work for each element logarithmic in the number of parts.
         while parts.len() > 1 {
             let mut joined = Vec::new();
@@ -247,7 +249,7 @@ impl Tensor {
             }
             parts = joined;
         }
-        parts.remove(0)
+        if is_uniform { parts[0].cast(dtype) } else { parts.remove(0) }
     }
 
     /// Joins tensors of one shape along a new axis.

@@ -17,6 +17,7 @@ mod mistakes;
 mod offload;
 mod operators;
 mod optimizers;
+mod precision;
 mod properties;
 mod random_program;
 #[cfg(all(feature = "cuda", target_os = "linux"))]

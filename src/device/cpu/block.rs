@@ -7,17 +7,19 @@ use pulp::Arch;
 use super::math;
 use crate::graph::{BinaryOp, DType, Element, UnaryOp};
 
-static ARCH: LazyLock<Arch> = LazyLock::new(Arch::new);
+pub(super) static ARCH: LazyLock<Arch> = LazyLock::new(Arch::new);
 
 /// Compiles `$body` once for each instruction set, and runs the best.
 macro_rules! vectorised {
     ($body:expr) => {
-        ARCH.dispatch(
+        $crate::device::cpu::block::ARCH.dispatch(
             #[inline(always)]
             || $body,
         )
     };
 }
+
+pub(super) use vectorised;
 
 macro_rules! map {
     ($out:ident, $a:ident, |$x:ident: $type:ty| $value:expr) => {
@@ -68,6 +70,9 @@ pub(super) fn unary(op: UnaryOp, dtype: DType, out: &mut [u32], a: &[u32]) {
         UnaryOp::IsNan => map!(out, a, |x: f32| x.is_nan()),
         UnaryOp::ToFloat => map!(out, a, |x: i32| x as f32),
         UnaryOp::ToInt => map!(out, a, |x: f32| x as i32),
+        UnaryOp::ToBf16 => map!(out, a, |x: f32| math::to_bf16(x)),
+        UnaryOp::ToF16 => map!(out, a, |x: f32| half::f16::from_f32(x)),
+        UnaryOp::Widen => out.copy_from_slice(a),
         UnaryOp::Uniform => map!(out, a, |x: i32| ((x >> 8) & 0xff_ffff) as f32 / (1 << 24) as f32),
     }
 }

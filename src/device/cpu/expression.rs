@@ -5,6 +5,7 @@
 
 use super::block;
 use super::memory::Words;
+use super::narrow::Narrow;
 use crate::graph::kernel::{Bounds, Instruction, Kernel, Launch, Register};
 
 /// The most points in a block.
@@ -219,7 +220,7 @@ impl<'a> Evaluator<'a> {
         let Expression { kernel, launch, bindings, steps, .. } = self.expression;
         let (operand, addressing) = (kernel.operands[access], &launch.accesses[access]);
         let memory = bindings[operand.binding.expect("a load has a binding")];
-        let step = steps[access];
+        let (step, narrow) = (steps[access], operand.narrow.map(|dtype| Narrow { memory, dtype }));
         let [open_from, open_to] = match operand.bounds {
             Bounds::Gated => addressing.gate,
             _ => [i32::MIN, i32::MAX],
@@ -231,6 +232,11 @@ impl<'a> Evaluator<'a> {
                 return None;
             }
             if low >= 0 && high <= addressing.last.into() {
+                if let Some(narrow) = narrow {
+                    // SAFETY: passed on to the caller.
+                    unsafe { narrow.load(first, step, out) };
+                    return Some(None);
+                }
                 if step == 1 {
                     return Some(Some(memory.part(first as usize, out.len()).as_ptr()));
                 }
@@ -250,8 +256,10 @@ impl<'a> Evaluator<'a> {
                 }
                 self.live[lane] = 0;
             }
+            let address = address.clamp(0, addressing.last);
             // SAFETY: passed on to the caller.
-            *out = unsafe { memory.get(address.clamp(0, addressing.last)) };
+            *out =
+                unsafe { narrow.map_or_else(|| memory.get(address), |narrow| narrow.get(address)) };
         }
         Some(None)
     }

@@ -10,6 +10,7 @@ use rayon::prelude::*;
 use super::block;
 use super::expression::{BLOCK, Block, Evaluator, Expression};
 use super::memory::Words;
+use super::narrow::Narrow;
 use crate::graph::kernel::{Kernel, KernelKind, Launch, RESULT};
 use crate::graph::{BinaryOp, DType, ReduceOp};
 
@@ -171,6 +172,16 @@ impl Nest<'_> {
         // SAFETY: `values` has `len` words, `memory` checks its bounds, and no reference is made
         // to either while the other is written.
         unsafe {
+            if let Some(dtype) = self.kernel.operands[RESULT].narrow {
+                // 16-bit loads are widened into scratch, so `values` is never the result's memory.
+                let (narrow, words) = (
+                    Narrow { memory: self.memory, dtype },
+                    std::slice::from_raw_parts(values, len),
+                );
+                let Some(live) = live else { return narrow.store(first, step, words) };
+                let lanes = (0..len).filter(|&lane| live[lane] != 0);
+                return lanes.for_each(|lane| narrow.set(first + step * lane as i32, words[lane]));
+            }
             if step == 1 && live.is_none() {
                 return values.copy_to(self.memory.part(first as usize, len).as_ptr(), len);
             }

@@ -109,6 +109,14 @@ pub(super) fn mix(a: u32, b: u32) -> u32 {
     x ^ (x >> 16)
 }
 
+/// The nearest bfloat16, with ties to even. Unlike `half`'s, it has no branch, so it vectorises.
+#[inline(always)]
+pub(super) fn to_bf16(x: f32) -> f32 {
+    let word = x.to_bits();
+    let rounded = word.wrapping_add(0x7fff + ((word >> 16) & 1));
+    f32::from_bits(if x.is_nan() { word | 0x40_0000 } else { rounded } & 0xffff_0000)
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

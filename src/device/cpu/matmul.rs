@@ -1,13 +1,19 @@
 //! Products, as single-threaded `gemm` calls on disjoint blocks of the result.
 
+use std::cell::RefCell;
+
 use rayon::prelude::*;
 
 use super::loops::WORK_PER_TASK;
 use super::memory::Words;
-use crate::graph::kernel::{Kernel, Launch};
+use super::narrow::Narrow;
+use crate::graph::DType;
+use crate::graph::kernel::{Kernel, Launch, Operand};
 
 /// Blocks start at multiples of this, so that only a matrix's edge has partial SIMD tiles.
 const BLOCK_STEP: usize = 64;
+/// 16-bit matrices are widened in squares of this side, so a thread needs 3 MiB for them.
+const PANEL: usize = 512;
 
 /// # Safety
 /// The launch must have passed the verifier, and nothing else may use its bindings meanwhile.
@@ -36,28 +42,130 @@ pub(super) unsafe fn run(kernel: &Kernel, launch: &Launch, bindings: &[Words]) {
         }
         position[m_axis] *= rows;
         position[n_axis] *= columns;
-        let [c, a, b] = [0, 1, 2].map(|operand| {
-            let access = &launch.accesses[operand];
-            let steps = access.strides.iter().zip(&position);
-            let offset: isize = steps.map(|(&stride, &at)| stride as isize * at as isize).sum();
-            let memory =
-                bindings[kernel.operands[operand].binding.expect("a factor has a binding")];
-            memory.as_ptr().cast::<f32>().wrapping_offset(access.offset as isize + offset)
-        });
-        let stride = |operand: usize, axis: usize| launch.accesses[operand].strides[axis] as isize;
+        let [c, a, b] = [(0, m_axis, n_axis), (1, m_axis, k_axis), (2, k_axis, n_axis)].map(
+            |(operand, down, across)| {
+                let (access, Operand { binding, narrow, .. }) =
+                    (&launch.accesses[operand], kernel.operands[operand]);
+                let steps = access.strides.iter().zip(&position);
+                let offset: i64 = steps.map(|(&stride, &at)| i64::from(stride) * at as i64).sum();
+                Matrix {
+                    memory: bindings[binding.expect("a factor has a binding")],
+                    narrow,
+                    first: (i64::from(access.offset) + offset) as i32,
+                    strides: [access.strides[down], access.strides[across]],
+                }
+            },
+        );
+        let sizes = [rows.min(m - position[m_axis]), columns.min(n - position[n_axis]), k];
         // SAFETY: the verifier has shown that all three matrices lie inside their bindings, and that
         // the result overlaps neither factor. Tasks write disjoint blocks of it.
         unsafe {
-            #[rustfmt::skip]
-            gemm::gemm(
-                rows.min(m - position[m_axis]), columns.min(n - position[n_axis]), k,
-                c, stride(0, n_axis), stride(0, m_axis), launch.accumulate,
-                a, stride(1, k_axis), stride(1, m_axis),
-                b, stride(2, n_axis), stride(2, k_axis),
-                1.0, 1.0, false, false, false, gemm::Parallelism::None,
-            );
+            match [c, a, b].iter().any(|matrix| matrix.narrow.is_some()) {
+                true => multiply_by_panels(sizes, [c, a, b], launch.accumulate),
+                false => gemm(sizes, [c, a, b].map(Matrix::wide), launch.accumulate),
+            }
         }
     };
     let tasks = 0..matrices * blocks[0] * blocks[1];
     if threads == 1 { tasks.for_each(multiply) } else { tasks.into_par_iter().for_each(multiply) }
+}
+
+/// The first element of an `f32` matrix, and its strides down and across.
+type Wide = (*mut f32, [isize; 2]);
+
+/// # Safety
+/// `c` must be `m × n`, `a` `m × k` and `b` `k × n`, and nothing else may use `c` meanwhile.
+#[rustfmt::skip]
+unsafe fn gemm([m, n, k]: [usize; 3], [c, a, b]: [Wide; 3], accumulate: bool) {
+    // SAFETY: passed on to the caller.
+    unsafe {
+        gemm::gemm(
+            m, n, k,
+            c.0, c.1[1], c.1[0], accumulate,
+            a.0, a.1[1], a.1[0],
+            b.0, b.1[1], b.1[0],
+            1.0, 1.0, false, false, false, gemm::Parallelism::None,
+        );
+    }
+}
+
+#[derive(Clone, Copy)]
+struct Matrix<'a> {
+    memory: Words<'a>,
+    narrow: Option<DType>,
+    first: i32,
+    strides: [i32; 2],
+}
+
+/// What a [`Matrix::panel`] does with its 16-bit elements.
+#[derive(Clone, Copy)]
+enum Conversion {
+    None,
+    Widen,
+    Round,
+}
+
+impl Matrix<'_> {
+    fn wide(self) -> Wide {
+        let first = self.memory.as_ptr().cast::<f32>().wrapping_offset(self.first as isize);
+        (first, self.strides.map(|stride| stride as isize))
+    }
+
+    /// The `f32` form of a block: the block itself, or its stand-in in `panel` if it is 16-bit.
+    ///
+    /// # Safety
+    /// The block must be inside the matrix, and free of races.
+    unsafe fn panel(
+        self,
+        corner: [usize; 2],
+        sizes: [usize; 2],
+        panel: &mut Vec<u32>,
+        conversion: Conversion,
+    ) -> Wide {
+        let first =
+            self.first + corner[0] as i32 * self.strides[0] + corner[1] as i32 * self.strides[1];
+        let Some(dtype) = self.narrow else { return Self { first, ..self }.wide() };
+        // The panel's lines run the way that the matrix's do.
+        let along = usize::from(self.strides[0] != 1 || sizes[0] == 1);
+        let narrow = Narrow { memory: self.memory, dtype };
+        panel.resize(panel.len().max(sizes[0] * sizes[1]), 0);
+        for (line, number) in panel.chunks_mut(sizes[along]).zip(0..sizes[1 - along] as i32) {
+            let (start, step) = (first + number * self.strides[1 - along], self.strides[along]);
+            // SAFETY: passed on to the caller.
+            unsafe {
+                match conversion {
+                    Conversion::None => break,
+                    Conversion::Widen => narrow.load(start, step, line),
+                    Conversion::Round => narrow.store(start, step, line),
+                }
+            }
+        }
+        let mut strides = [sizes[along] as isize; 2];
+        strides[along] = 1;
+        (panel.as_mut_ptr().cast(), strides)
+    }
+}
+
+/// # Safety
+/// As for [`gemm`]. A 16-bit result is never accumulated into.
+unsafe fn multiply_by_panels([m, n, k]: [usize; 3], [c, a, b]: [Matrix; 3], accumulate: bool) {
+    thread_local! {
+        static PANELS: RefCell<[Vec<u32>; 3]> = RefCell::default();
+    }
+    let parts = |len: usize| (0..len).step_by(PANEL).map(move |at| (at, PANEL.min(len - at)));
+    let blocks = parts(m).flat_map(|rows| parts(n).map(move |columns| (rows, columns)));
+    PANELS.with_borrow_mut(|[c_panel, a_panel, b_panel]| {
+        for ((top, rows), (left, columns)) in blocks {
+            // SAFETY: the blocks lie inside their matrices, and each panel holds its block.
+            unsafe {
+                let sums = c.panel([top, left], [rows, columns], c_panel, Conversion::None);
+                for (start, depth) in parts(k) {
+                    let a = a.panel([top, start], [rows, depth], a_panel, Conversion::Widen);
+                    let b = b.panel([start, left], [depth, columns], b_panel, Conversion::Widen);
+                    gemm([rows, columns, depth], [sums, a, b], accumulate || start > 0);
+                }
+                c.panel([top, left], [rows, columns], c_panel, Conversion::Round);
+            }
+        }
+    });
 }

@@ -4,6 +4,7 @@ use std::alloc::{Layout, alloc_zeroed, dealloc};
 use std::marker::PhantomData;
 use std::ptr::NonNull;
 
+use crate::graph::WORD;
 use crate::{Bytes, Error, ErrorKind, Result};
 
 const CACHE_LINE: usize = 64;
@@ -25,7 +26,7 @@ impl Allocation {
                 format!("the system could not provide {}; lower the budget", Bytes::new(bytes));
             Error::new(ErrorKind::Device, message)
         };
-        let size = usize::try_from(bytes.max(1)).map_err(|_| failed())?;
+        let size = usize::try_from(bytes.max(1).next_multiple_of(WORD)).map_err(|_| failed())?;
         let layout = Layout::from_size_align(size, CACHE_LINE).map_err(|_| failed())?;
         // SAFETY: the layout's size is not zero.
         let start = NonNull::new(unsafe { alloc_zeroed(layout) }).ok_or_else(failed)?;
@@ -38,11 +39,11 @@ impl Allocation {
     }
 }
 
-impl AsMut<[u32]> for Allocation {
-    fn as_mut(&mut self) -> &mut [u32] {
+impl AsMut<[u8]> for Allocation {
+    fn as_mut(&mut self) -> &mut [u8] {
         let words = self.words();
         // SAFETY: `&mut self` rules out every other use.
-        unsafe { words.slice_mut(0, words.len) }
+        unsafe { words.bytes_mut(0, words.len * WORD as usize) }
     }
 }
 
@@ -88,6 +89,27 @@ impl<'a> Words<'a> {
     pub unsafe fn slice_mut(self, start: usize, len: usize) -> &'a mut [u32] {
         // SAFETY: `part` checks the bounds, and the caller rules out other users.
         unsafe { std::slice::from_raw_parts_mut(self.part(start, len).start, len) }
+    }
+
+    /// The start of `len` bytes that lie inside the range.
+    fn byte_at(self, offset: usize, len: usize) -> *mut u8 {
+        let size = self.len * WORD as usize;
+        assert!(offset <= size && len <= size - offset, "a kernel or a copy left its binding");
+        self.start.cast::<u8>().wrapping_add(offset)
+    }
+
+    /// # Safety
+    /// Nothing may write these bytes while the slice is in use.
+    pub unsafe fn bytes(self, offset: usize, len: usize) -> &'a [u8] {
+        // SAFETY: `byte_at` checks the bounds, and the caller rules out writers.
+        unsafe { std::slice::from_raw_parts(self.byte_at(offset, len), len) }
+    }
+
+    /// # Safety
+    /// Nothing else may touch these bytes while the slice is in use.
+    pub unsafe fn bytes_mut(self, offset: usize, len: usize) -> &'a mut [u8] {
+        // SAFETY: `byte_at` checks the bounds, and the caller rules out other users.
+        unsafe { std::slice::from_raw_parts_mut(self.byte_at(offset, len), len) }
     }
 
     /// # Safety

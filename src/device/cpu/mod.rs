@@ -7,6 +7,7 @@ mod math;
 mod matmul;
 mod memory;
 mod mover;
+mod narrow;
 
 use std::sync::Arc;
 use std::time::Instant;
@@ -66,24 +67,24 @@ impl Backend for Cpu {
         ready(charge.and_then(|charge| Ok(Buffer::new(Allocation::new(bytes)?, charge))))
     }
 
-    fn write<'a>(&'a mut self, to: &'a Buffer, start: usize, words: &'a [u32]) -> Pending<'a, ()> {
+    fn write<'a>(&'a mut self, to: &'a Buffer, offset: u64, bytes: &'a [u8]) -> Pending<'a, ()> {
         let memory = to.memory::<Allocation>().words();
         // SAFETY: `&mut self` means that no kernel is running, and only the arena has transfers
         // in flight meanwhile.
-        unsafe { memory.slice_mut(start, words.len()) }.copy_from_slice(words);
+        unsafe { memory.bytes_mut(offset as usize, bytes.len()) }.copy_from_slice(bytes);
         ready(Ok(()))
     }
 
     fn read<'a>(
         &'a mut self,
         from: &'a Buffer,
-        start: usize,
-        words: &'a mut [u32],
+        offset: u64,
+        bytes: &'a mut [u8],
     ) -> Pending<'a, ()> {
         let memory = from.memory::<Allocation>().words();
         // SAFETY: `&mut self` means that no kernel is running, and only the arena has transfers
         // in flight meanwhile.
-        words.copy_from_slice(unsafe { memory.slice(start, words.len()) });
+        bytes.copy_from_slice(unsafe { memory.bytes(offset as usize, bytes.len()) });
         ready(Ok(()))
     }
 

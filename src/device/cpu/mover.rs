@@ -58,14 +58,14 @@ impl Mover {
 
 /// Takes the transfer, so that its buffer is released before anyone hears that it is done.
 fn copy(transfer: Transfer) -> Result<()> {
-    let Transfer { buffer_start, extent_start, len, .. } = transfer;
+    let (offset, len) = (transfer.buffer_offset as usize, transfer.bytes as usize);
     let memory = transfer.buffer.memory::<Allocation>().words();
     // SAFETY: until a transfer has been waited for, nothing else writes its range, or reads the
     // range that it writes. The verifier shows that for plans.
     unsafe {
         match transfer.is_fetch {
-            true => transfer.extent.read(extent_start, memory.slice_mut(buffer_start, len)),
-            false => transfer.extent.write(extent_start, memory.slice(buffer_start, len)),
+            true => transfer.extent.read(transfer.extent_offset, memory.bytes_mut(offset, len)),
+            false => transfer.extent.write(transfer.extent_offset, memory.bytes(offset, len)),
         }
     }
 }

@@ -12,7 +12,12 @@ use crate::{Error, ErrorKind, Result};
 const CUDA_C: Dialect = Dialect {
     declare: "const auto",
     binding: "    unsigned* memory#;",
-    prelude: [include_str!("../../../kernels/math.cu"), include_str!("../../../kernels/common.cu")],
+    narrow_result: include_str!("../../../kernels/narrow_result.cu"),
+    prelude: [
+        include_str!("../../../kernels/math.cu"),
+        include_str!("../../../kernels/narrow.cu"),
+        include_str!("../../../kernels/common.cu"),
+    ],
     element: include_str!("../../../kernels/element.cu"),
     map: include_str!("../../../kernels/map.cu"),
     reduce: include_str!("../../../kernels/reduce.cu"),

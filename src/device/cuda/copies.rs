@@ -7,25 +7,25 @@ use rustc_hash::FxHashMap;
 
 use super::driver::{Context, Memory};
 use crate::device::{HostMemory, Transfer};
-use crate::graph::WORD;
+
 use crate::{Result, lock};
 
 /// Page-locked memory of exactly the size asked for, which the GPU can copy on its own.
 pub(super) struct Pinned {
     context: Arc<Context>,
-    start: *mut u32,
+    start: *mut u8,
     len: usize,
 }
 
-// SAFETY: it owns plain words, and the driver API is thread-safe.
+// SAFETY: it owns plain bytes, and the driver API is thread-safe.
 unsafe impl Send for Pinned {}
 
 impl Pinned {
     pub fn new(context: &Arc<Context>, bytes: u64) -> Result<Self> {
-        let len = bytes.div_ceil(WORD).max(1) as usize;
-        // SAFETY: the allocation has `len` words, and they are initialised before anything reads them.
+        let len = bytes.max(1) as usize;
+        // SAFETY: the allocation has `len` bytes, and they are initialised before anything reads them.
         let start = context.call("pin host memory", || unsafe {
-            let start = result::malloc_host(len * WORD as usize, 0)?.cast::<u32>();
+            let start = result::malloc_host(len, 0)?.cast::<u8>();
             start.write_bytes(0, len);
             Ok(start)
         })?;
@@ -33,9 +33,9 @@ impl Pinned {
     }
 }
 
-impl AsMut<[u32]> for Pinned {
-    fn as_mut(&mut self) -> &mut [u32] {
-        // SAFETY: `new` allocated and initialised these words.
+impl AsMut<[u8]> for Pinned {
+    fn as_mut(&mut self) -> &mut [u8] {
+        // SAFETY: `new` allocated and initialised these bytes.
         unsafe { std::slice::from_raw_parts_mut(self.start, self.len) }
     }
 }
@@ -107,15 +107,16 @@ impl Copies {
         self.wait_for(kernels_done, stream)?;
 
         self.started.push(transfer.clone());
-        let device = transfer.buffer.memory::<Memory>().at(transfer.buffer_start as u64 * WORD);
+        let device = transfer.buffer.memory::<Memory>().at(transfer.buffer_offset);
         let mut host = lock(host);
-        let words = &mut (**host).as_mut()[transfer.extent_start..][..transfer.len];
+        let bytes =
+            &mut (**host).as_mut()[transfer.extent_offset as usize..][..transfer.bytes as usize];
         // SAFETY: `started` keeps both ends alive until the device is idle, and the host touches
         // neither before then.
         self.context.call("copy", || unsafe {
             match transfer.is_fetch {
-                true => result::memcpy_htod_async(device, words, stream),
-                false => result::memcpy_dtoh_async(words, device, stream),
+                true => result::memcpy_htod_async(device, bytes, stream),
+                false => result::memcpy_dtoh_async(bytes, device, stream),
             }
         })?;
         let finished = self.mark(stream)?;

@@ -118,17 +118,17 @@ impl Memory {
         self.start + offset
     }
 
-    pub fn write(&self, offset: u64, words: &[u32]) -> Result<()> {
-        assert!(offset + size_of_val(words) as u64 <= self.bytes);
-        // SAFETY: the range is inside the allocation, and the call is done with `words` on return.
-        self.context.call("upload", || unsafe { result::memcpy_htod_sync(self.at(offset), words) })
+    pub fn write(&self, offset: u64, bytes: &[u8]) -> Result<()> {
+        assert!(offset + bytes.len() as u64 <= self.bytes);
+        // SAFETY: the range is inside the allocation, and the call is done with `bytes` on return.
+        self.context.call("upload", || unsafe { result::memcpy_htod_sync(self.at(offset), bytes) })
     }
 
-    pub fn read(&self, offset: u64, words: &mut [u32]) -> Result<()> {
-        assert!(offset + size_of_val(words) as u64 <= self.bytes);
-        // SAFETY: the range is inside the allocation, and the call is done with `words` on return.
+    pub fn read(&self, offset: u64, bytes: &mut [u8]) -> Result<()> {
+        assert!(offset + bytes.len() as u64 <= self.bytes);
+        // SAFETY: the range is inside the allocation, and the call is done with `bytes` on return.
         self.context
-            .call("download", || unsafe { result::memcpy_dtoh_sync(words, self.at(offset)) })
+            .call("download", || unsafe { result::memcpy_dtoh_sync(bytes, self.at(offset)) })
     }
 }
 

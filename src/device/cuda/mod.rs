@@ -20,7 +20,7 @@ use super::{
     Transfer, ready,
 };
 use crate::graph::kernel::Kernel;
-use crate::graph::{Costs, Limits, WORD};
+use crate::graph::{Costs, Limits};
 use crate::{Error, ErrorKind, Result};
 
 /// Left free by the default budget, for the driver's own needs: code, stacks and page rounding.
@@ -101,17 +101,17 @@ impl Backend for Cuda {
         ready(charge.and_then(|charge| Ok(Buffer::new(self.context.allocate(bytes)?, charge))))
     }
 
-    fn write<'a>(&'a mut self, to: &'a Buffer, start: usize, words: &'a [u32]) -> Pending<'a, ()> {
-        ready(to.memory::<Memory>().write(start as u64 * WORD, words))
+    fn write<'a>(&'a mut self, to: &'a Buffer, offset: u64, bytes: &'a [u8]) -> Pending<'a, ()> {
+        ready(to.memory::<Memory>().write(offset, bytes))
     }
 
     fn read<'a>(
         &'a mut self,
         from: &'a Buffer,
-        start: usize,
-        words: &'a mut [u32],
+        offset: u64,
+        bytes: &'a mut [u8],
     ) -> Pending<'a, ()> {
-        ready(from.memory::<Memory>().read(start as u64 * WORD, words))
+        ready(from.memory::<Memory>().read(offset, bytes))
     }
 
     fn compile<'a>(&'a mut self, kernel: &'a Kernel) -> Pending<'a, Compiled> {

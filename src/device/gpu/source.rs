@@ -13,8 +13,10 @@ pub(in crate::device) struct Dialect {
     pub declare: &'static str,
     /// The declaration of a binding, whose number stands for each `#`.
     pub binding: &'static str,
+    /// Stands in for the declaration of binding 0 if the result is 16-bit.
+    pub narrow_result: &'static str,
     /// The files that come before every kernel.
-    pub prelude: [&'static str; 2],
+    pub prelude: [&'static str; 3],
     pub element: &'static str,
     pub map: &'static str,
     pub reduce: &'static str,
@@ -25,8 +27,16 @@ pub(in crate::device) struct Dialect {
 pub(in crate::device) fn source(kernel: &Kernel, dialect: &Dialect) -> String {
     let layout = ArgumentLayout::of(kernel);
     let mut printer = Printer { kernel, dialect, layout, lines: Vec::new() };
-    let bindings = (0..kernel.bindings()).map(|n| dialect.binding.replace('#', &n.to_string()));
+    let narrow = kernel.operands[RESULT].narrow;
+    let bindings = (0..kernel.bindings()).map(|n| match narrow {
+        Some(_) if n == RESULT => dialect.narrow_result.to_owned(),
+        _ => dialect.binding.replace('#', &n.to_string()),
+    });
+    let store = narrow.map_or("memory0[address] = word".into(), |dtype| {
+        format!("store_half(address, narrow_{dtype}(word))")
+    });
     let mut holes = vec![
+        ("STORE", store),
         ("BINDINGS", bindings.collect::<Vec<_>>().join("\n")),
         ("ARGUMENTS", layout.len().to_string()),
     ];
@@ -39,7 +49,8 @@ pub(in crate::device) fn source(kernel: &Kernel, dialect: &Dialect) -> String {
     if kernel.kind == KernelKind::Matmul {
         printer.positions("batch", 0..kernel.rank - 3);
         printer.addresses(kernel.rank - 3);
-        holes.extend([("LEFT", printer.memory(1)), ("RIGHT", printer.memory(2))]);
+        let matrices = ["RESULT", "LEFT", "RIGHT"].into_iter().enumerate();
+        holes.extend(matrices.map(|(access, hole)| (hole, printer.load(access, "address"))));
     } else {
         printer.element();
         let dtype = kernel.body.dtype(kernel.body.value);
@@ -51,7 +62,7 @@ pub(in crate::device) fn source(kernel: &Kernel, dialect: &Dialect) -> String {
         ]);
     }
     holes.push(("EXPRESSION", printer.lines.join("\n    ")));
-    let template = [dialect.prelude, files].concat().join("\n");
+    let template = [&dialect.prelude[..], &files].concat().join("\n");
     holes
         .iter()
         .fold(template, |text, (name, filling)| text.replace(&format!("/*{{{name}}}*/"), filling))
@@ -78,8 +89,16 @@ impl Printer<'_> {
         format!("argument({})", self.layout.field(access, field))
     }
 
-    fn memory(&self, access: usize) -> String {
-        format!("memory{}", self.kernel.operands[access].binding.expect("a load has a binding"))
+    /// The word that a register gets from an element.
+    fn load(&self, access: usize, address: &str) -> String {
+        let operand = self.kernel.operands[access];
+        let binding = operand.binding.expect("a load has a binding");
+        let Some(dtype) = operand.narrow else { return format!("memory{binding}[{address}]") };
+        let word = match binding {
+            RESULT => format!("result_word({address} >> 1u)"),
+            _ => format!("memory{binding}[{address} >> 1u]"),
+        };
+        format!("widen_{dtype}(half_of({word}, {address}))")
     }
 
     /// Defines `i<axis>` for some axes, from their row-major position.
@@ -123,7 +142,7 @@ impl Printer<'_> {
                 Instruction::Index(access) => format!("address{access}"),
                 Instruction::Load { access, displacement } => {
                     let address = self.checked_address(access, displacement, &mut gates);
-                    format!("as_{dtype}({}[{address}])", self.memory(access))
+                    format!("as_{dtype}({})", self.load(access, &address))
                 }
                 Instruction::Unary(op, a) => format!("{}(r{a})", function(op, body.dtype(a))),
                 Instruction::Binary(op, a, b) => {

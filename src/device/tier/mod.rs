@@ -8,7 +8,7 @@ use std::sync::{Arc, Mutex};
 use disk::{Disk, Stretch};
 
 use super::{Backend, Buffer, Charge, Ledger};
-use crate::graph::{TierCosts, WORD};
+use crate::graph::TierCosts;
 use crate::{Bytes, Error, ErrorKind, Result, lock};
 
 /// Where values go that do not fit the budget.
@@ -45,6 +45,13 @@ impl Tier {
         Some(Self { costs, ledger, disk })
     }
 
+    /// A file's data as an extent, if this tier is no faster than the file.
+    pub fn adopt(&self, loader: &Arc<Loader>) -> Option<Arc<Extent>> {
+        let charge =
+            self.ledger.charge(0).ok().filter(|_| loader.is_file && self.disk.is_some())?;
+        Some(Arc::new(Extent { storage: Storage::Original(loader.clone()), charge }))
+    }
+
     /// Reserves the space for good, so that writing it later cannot fail for lack of room.
     pub fn allocate(&self, bytes: u64, backend: &dyn Backend) -> Result<Arc<Extent>> {
         let charge = self.ledger.charge(bytes).map_err(|_| {
@@ -64,8 +71,21 @@ impl Tier {
     }
 }
 
+/// Data moves through the host in parts of at most this size.
+pub(crate) const PART_BYTES: u64 = 1 << 20;
+
 /// Host memory that stays at one address.
-pub(crate) type HostMemory = Box<dyn AsMut<[u32]> + Send>;
+pub(crate) type HostMemory = Box<dyn AsMut<[u8]> + Send>;
+
+/// Data outside the device, which can be read a part at a time and more than once.
+pub(crate) struct Loader {
+    /// Fills a buffer with whole elements, from a byte offset on.
+    pub read: Box<ReadAt>,
+    /// Whether reading it again is as good as reading a copy on disk.
+    pub is_file: bool,
+}
+
+type ReadAt = dyn Fn(u64, &mut [u8]) -> Result<()> + Send + Sync;
 
 /// A contiguous stretch of the tier, which is given back when this is dropped.
 pub(crate) struct Extent {
@@ -76,6 +96,8 @@ pub(crate) struct Extent {
 enum Storage {
     Host(Mutex<HostMemory>),
     Disk(Stretch),
+    /// The file that an unchanged value came from. It takes nothing from the tier.
+    Original(Arc<Loader>),
 }
 
 impl Extent {
@@ -83,29 +105,30 @@ impl Extent {
         self.charge.bytes()
     }
 
-    /// Reads from word `start` on.
-    pub fn read(&self, start: usize, words: &mut [u32]) -> Result<()> {
-        match &self.storage {
-            Storage::Host(memory) => {
-                words.copy_from_slice(&(**lock(memory)).as_mut()[start..][..words.len()])
-            }
-            Storage::Disk(stretch) => {
-                stretch.read(start as u64 * WORD, bytemuck::cast_slice_mut(words))?
-            }
-        }
-        Ok(())
+    pub fn is_writable(&self) -> bool {
+        !matches!(self.storage, Storage::Original(_))
     }
 
-    pub fn write(&self, start: usize, words: &[u32]) -> Result<()> {
+    pub fn read(&self, offset: u64, bytes: &mut [u8]) -> Result<()> {
         match &self.storage {
             Storage::Host(memory) => {
-                (**lock(memory)).as_mut()[start..][..words.len()].copy_from_slice(words)
+                bytes.copy_from_slice(&(**lock(memory)).as_mut()[offset as usize..][..bytes.len()]);
+                Ok(())
             }
-            Storage::Disk(stretch) => {
-                stretch.write(start as u64 * WORD, bytemuck::cast_slice(words))?
-            }
+            Storage::Disk(stretch) => stretch.read(offset, bytes),
+            Storage::Original(loader) => (loader.read)(offset, bytes),
         }
-        Ok(())
+    }
+
+    pub fn write(&self, offset: u64, bytes: &[u8]) -> Result<()> {
+        match &self.storage {
+            Storage::Host(memory) => {
+                (**lock(memory)).as_mut()[offset as usize..][..bytes.len()].copy_from_slice(bytes);
+                Ok(())
+            }
+            Storage::Disk(stretch) => stretch.write(offset, bytes),
+            Storage::Original(_) => unreachable!("a value is copied before it is updated"),
+        }
     }
 
     /// The memory, if the tier is the host's.
@@ -121,25 +144,23 @@ pub(crate) struct Transfer {
     pub is_fetch: bool,
     pub buffer: Arc<Buffer>,
     pub extent: Arc<Extent>,
-    /// The first word in the buffer, the first in the extent, and their count.
-    pub buffer_start: usize,
-    pub extent_start: usize,
-    pub len: usize,
+    pub buffer_offset: u64,
+    pub extent_offset: u64,
+    pub bytes: u64,
 }
 
 impl Transfer {
     /// Does the copy with the backend's plain reads and writes, a part at a time.
     pub(super) async fn through_host(self, backend: &mut (impl Backend + ?Sized)) -> Result<()> {
-        const PART_WORDS: usize = 1 << 18;
-        let mut words = Vec::new();
-        for done in (0..self.len).step_by(PART_WORDS) {
-            words.resize(PART_WORDS.min(self.len - done), 0);
+        let mut part = Vec::new();
+        for done in (0..self.bytes).step_by(PART_BYTES as usize) {
+            part.resize(PART_BYTES.min(self.bytes - done) as usize, 0);
             if self.is_fetch {
-                self.extent.read(self.extent_start + done, &mut words)?;
-                backend.write(&self.buffer, self.buffer_start + done, &words).await?;
+                self.extent.read(self.extent_offset + done, &mut part)?;
+                backend.write(&self.buffer, self.buffer_offset + done, &part).await?;
             } else {
-                backend.read(&self.buffer, self.buffer_start + done, &mut words).await?;
-                self.extent.write(self.extent_start + done, &words)?;
+                backend.read(&self.buffer, self.buffer_offset + done, &mut part).await?;
+                self.extent.write(self.extent_offset + done, &part)?;
             }
         }
         Ok(())

@@ -183,12 +183,18 @@ pub(super) struct Mapped<'a> {
 
 impl Mapped<'_> {
     pub fn write(self, bytes: &[u8]) -> Result<()> {
-        self.buffer.get_mapped_range_mut(..self.len).map_err(failure)?.copy_from_slice(bytes);
+        self.buffer
+            .get_mapped_range_mut(..self.len)
+            .map_err(failure)?
+            .slice(..bytes.len())
+            .copy_from_slice(bytes);
         Ok(())
     }
 
     pub fn read(self, bytes: &mut [u8]) -> Result<()> {
-        bytes.copy_from_slice(&self.buffer.get_mapped_range(..self.len).map_err(failure)?);
+        bytes.copy_from_slice(
+            &self.buffer.get_mapped_range(..self.len).map_err(failure)?[..bytes.len()],
+        );
         Ok(())
     }
 }

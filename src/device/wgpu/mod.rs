@@ -19,7 +19,7 @@ use super::gpu::dispatches;
 use super::{Backend, Batch, Buffer, Compiled, Description, DeviceKind, Ledger, Pending};
 use crate::Result;
 use crate::graph::kernel::Kernel;
-use crate::graph::{Costs, Limits, WORD};
+use crate::graph::{Costs, Limits};
 
 const STARTED: &str = "the runtime starts a backend before it uses it";
 
@@ -107,20 +107,19 @@ impl Backend for Wgpu {
         self.buffer(bytes, usage).boxed()
     }
 
-    fn write<'a>(&'a mut self, to: &'a Buffer, start: usize, words: &'a [u32]) -> Pending<'a, ()> {
+    fn write<'a>(&'a mut self, to: &'a Buffer, offset: u64, bytes: &'a [u8]) -> Pending<'a, ()> {
         let ring = &mut self.staging.as_mut().expect(STARTED).ring;
-        ring.upload(&self.gpu, raw(to), start as u64 * WORD, bytemuck::cast_slice(words)).boxed()
+        ring.upload(&self.gpu, raw(to), offset, bytes).boxed()
     }
 
     fn read<'a>(
         &'a mut self,
         from: &'a Buffer,
-        start: usize,
-        words: &'a mut [u32],
+        offset: u64,
+        bytes: &'a mut [u8],
     ) -> Pending<'a, ()> {
         let ring = &mut self.staging.as_mut().expect(STARTED).ring;
-        ring.download(&self.gpu, raw(from), start as u64 * WORD, bytemuck::cast_slice_mut(words))
-            .boxed()
+        ring.download(&self.gpu, raw(from), offset, bytes).boxed()
     }
 
     fn compile<'a>(&'a mut self, kernel: &'a Kernel) -> Pending<'a, Compiled> {

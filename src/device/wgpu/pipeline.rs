@@ -13,8 +13,10 @@ pub(super) const ARGUMENTS_BINDING: u32 = 100;
 const WGSL: Dialect = Dialect {
     declare: "let",
     binding: "@group(0) @binding(#) var<storage, read_write> memory#: array<u32>;",
+    narrow_result: include_str!("../../../shaders/narrow_result.wgsl"),
     prelude: [
         include_str!("../../../shaders/math.wgsl"),
+        include_str!("../../../shaders/narrow.wgsl"),
         include_str!("../../../shaders/common.wgsl"),
     ],
     element: include_str!("../../../shaders/element.wgsl"),

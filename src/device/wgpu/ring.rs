@@ -22,6 +22,11 @@ pub(super) struct Ring {
     downloads: Vec<Buffer>,
 }
 
+/// WebGPU copies no less, and an odd count of 16-bit elements ends in half a word.
+fn whole_words(part: &[u8]) -> u64 {
+    (part.len() as u64).next_multiple_of(wgpu::COPY_BUFFER_ALIGNMENT)
+}
+
 impl Ring {
     pub async fn new(backend: &Wgpu) -> Result<Self> {
         let mut ring = Self { uploads: Vec::new(), downloads: Vec::new() };
@@ -45,7 +50,7 @@ impl Ring {
     ) -> Result<()> {
         for (part, offset) in bytes.chunks(PART_BYTES).zip((start..).step_by(PART_BYTES)) {
             let (staging, last_use) = &mut self.uploads[0];
-            let len = part.len() as u64;
+            let len = whole_words(part);
             gpu.map(raw(staging), MapMode::Write, len, last_use.take()).await?.write(part)?;
             *last_use = gpu.copy(raw(staging), 0, to, offset, len).await?;
             self.uploads.rotate_left(1);
@@ -64,7 +69,7 @@ impl Ring {
         for round in bytes.chunks_mut(DOWNLOAD_PARTS * PART_BYTES) {
             let mut queued = Vec::new();
             for (part, staging) in round.chunks_mut(PART_BYTES).zip(&self.downloads) {
-                let len = part.len() as u64;
+                let len = whole_words(part);
                 queued.push((
                     gpu.copy(from, offset, raw(staging), 0, len).await?,
                     raw(staging),
@@ -73,7 +78,7 @@ impl Ring {
                 offset += len;
             }
             for (copy, staging, part) in queued {
-                gpu.map(staging, MapMode::Read, part.len() as u64, copy).await?.read(part)?;
+                gpu.map(staging, MapMode::Read, whole_words(part), copy).await?.read(part)?;
             }
         }
         Ok(())

@@ -15,13 +15,13 @@ fn reads_from_a_lost_device_are_errors() {
         };
         backend.start().await.unwrap();
         let buffer = backend.allocate(256).await.unwrap();
-        backend.write(&buffer, 1, &[7, 8]).await.unwrap();
+        backend.write(&buffer, 4, &[7, 8]).await.unwrap();
         let mut words = [0; 2];
-        backend.read(&buffer, 1, &mut words).await.unwrap();
+        backend.read(&buffer, 4, &mut words).await.unwrap();
         assert_eq!(words, [7, 8]);
 
         backend.gpu.device.destroy();
-        let error = backend.read(&buffer, 1, &mut words).await.unwrap_err();
+        let error = backend.read(&buffer, 4, &mut words).await.unwrap_err();
         assert_eq!(error.kind(), ErrorKind::Device);
         assert_eq!(backend.wait().await.unwrap_err().kind(), ErrorKind::Device);
     });

@@ -249,6 +249,7 @@ impl<'a> Walk<'a> {
         if self.lineage.recipes[tile.written()].tiles.len() > 1 {
             return None;
         }
+        let written = &tiling.pieces[tile.written()];
         self.arena_reads(id).find(|&input| {
             let (state, piece) = (&self.pieces[input], &tiling.pieces[input]);
             // A result that has just begun its way to the tier is left to finish it.
@@ -257,7 +258,8 @@ impl<'a> Walk<'a> {
             state.pins == 1
                 && state.uses.is_empty()
                 && !is_leaving
-                && piece.elements == tiling.pieces[tile.written()].elements
+                && piece.elements == written.elements
+                && piece.dtype.bytes() == written.dtype.bytes()
                 && self.program.operations[tile.operation].can_overwrite(piece.value)
         })
     }

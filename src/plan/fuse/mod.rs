@@ -125,6 +125,7 @@ fn roots(graph: &Graph) -> Vec<Root<'_>> {
 
 /// Moves a temporary into `home`, or copies a value that lives elsewhere already.
 fn give_home(program: &mut Program, id: ValueId, home: Home, shape: &[usize]) -> ValueId {
+    let housed_reason = program.values[id].reason;
     let housed = Value {
         home,
         hint: None,
@@ -133,7 +134,9 @@ fn give_home(program: &mut Program, id: ValueId, home: Home, shape: &[usize]) ->
         reason: Reason::Result,
         ..program.values[id].clone()
     };
-    if program.is_temporary(id) {
+    // A tiling may have to widen a 16-bit product, which only a temporary allows.
+    let may_widen = housed.dtype.is_narrow() && housed_reason == Reason::Product;
+    if program.is_temporary(id) && !may_widen {
         program.values[id] = housed;
         return id;
     }

@@ -7,7 +7,7 @@ use rustc_hash::FxHashMap;
 use super::choose::Stored;
 use super::index::{Affine, Blocked, Domain, Variable, through_view};
 use crate::graph::kernel::{Body, Bounds, Instruction, KernelKind, Register, Scalar};
-use crate::graph::{BinaryOp, DType, Graph, Limits, NodeId, Op, shape};
+use crate::graph::{BinaryOp, DType, Graph, Limits, NodeId, Op, UnaryOp, shape};
 use crate::plan::Reason;
 use crate::plan::program::{Access, Operation, Overhang};
 
@@ -249,6 +249,7 @@ impl<'a> Builder<'a> {
                 return Ok(self.scalar(Scalar::Fixed(node.dtype.word(size as f64)), node.dtype));
             }
             Op::Iota => return Ok(self.number(Affine::flatten(index, &node.shape))),
+            Op::Unary(UnaryOp::Widen) => return self.evaluate(node.inputs[0], index),
             Op::Unary(op) => Instruction::Unary(op, self.evaluate(node.inputs[0], index)?),
             Op::Binary(op) => Instruction::Binary(
                 op,

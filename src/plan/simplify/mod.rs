@@ -129,7 +129,8 @@ impl Rewriter {
         if simpler.is_none() && self.optimize && self.depth < MAX_DEPTH {
             simpler = (self.move_broadcast_out(&node))
                 .or_else(|| self.move_sum_in(&node))
-                .or_else(|| self.move_rotation_out(&node));
+                .or_else(|| self.move_rotation_out(&node))
+                .or_else(|| self.move_rounding_in(&node));
         }
         self.depth -= 1;
         let id = simpler.unwrap_or_else(|| {
@@ -150,10 +151,23 @@ impl Rewriter {
         self.unary(Op::Permute(order.to_vec()), input, &shape)
     }
 
-    /// Has a product compute its own transpose, or its own sum over the batch, so that the plain
-    /// product is never stored.
+    /// Rounds before a transpose or a reshape, so that one stored copy serves every such view.
+    fn move_rounding_in(&mut self, node: &Node) -> Option<NodeId> {
+        let view = self.node(*node.inputs.first().filter(|_| node.op.is_narrowing())?).clone();
+        matches!(view.op, Op::Permute(_) | Op::Reshape).then(|| {
+            let shape = self.node(view.inputs[0]).shape.clone();
+            let rounded = self.add(node.op.clone(), &view.inputs, &shape, node.dtype);
+            self.unary(view.op, rounded, &node.shape)
+        })
+    }
+
+    /// Has a product compute its own transpose, its own sum over the batch or its own rounding, so
+    /// that the plain product is never stored.
     fn absorb_into_product(&mut self, user: &Node, product: NodeId) -> Option<NodeId> {
-        let Node { op: Op::Matmul, inputs, shape, dtype } = self.node(product).clone() else {
+        if user.op.is_narrowing() && self.rotated.contains(&product) {
+            return self.rounded_rotation(product, user.dtype);
+        }
+        let Node { op: Op::Matmul, inputs, shape, .. } = self.node(product).clone() else {
             return None;
         };
         let matrix = &shape[shape.len() - 2..];
@@ -162,6 +176,7 @@ impl Rewriter {
             Op::Permute(order) if *order == shape::transposition(shape.len()) => {
                 vec![self.permute(inputs[1], order), self.permute(inputs[0], order)]
             }
+            op if op.is_narrowing() => inputs,
             Op::Reduce(ReduceOp::Sum)
                 if user.shape.ends_with(matrix)
                     && (matrix[0] * matrix[1]).saturating_mul(depth) >= MIN_SUMMED_PRODUCT =>
@@ -171,7 +186,7 @@ impl Rewriter {
             _ => return None,
         };
         self.origin = self.out.origins[product];
-        Some(self.add(Op::Matmul, &factors, &user.shape, dtype))
+        Some(self.add(Op::Matmul, &factors, &user.shape, user.dtype))
     }
 
     /// The verdict that a node of the original graph asks for, if any.

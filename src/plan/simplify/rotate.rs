@@ -39,6 +39,15 @@ impl Rewriter {
         self.rotate(by_columns, true)
     }
 
+    /// A rotated product that rounds its own result, if `view` is a rotated product.
+    pub(super) fn rounded_rotation(&mut self, view: NodeId, dtype: DType) -> Option<NodeId> {
+        let Node { op, inputs, shape, .. } = self.node(self.node(view).inputs[0]).clone();
+        (op == Op::Matmul).then(|| {
+            let rounded = self.add(op, &inputs, &shape, dtype);
+            self.rotate(rounded, true)
+        })
+    }
+
     /// Moves the first axis back to the end. `spreads` says whether users should follow the layout.
     fn rotate(&mut self, id: NodeId, spreads: bool) -> NodeId {
         let order: Vec<usize> = (1..self.node(id).shape.len()).chain([0]).collect();
