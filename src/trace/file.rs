@@ -6,7 +6,7 @@ use std::path::Path;
 
 use serde::{Deserialize, Serialize};
 
-use super::Trace;
+use super::{Trace, snapshot};
 use crate::{Bytes, Error, ErrorKind, Result};
 
 const FORMAT: &str = "tightrope-trace";
@@ -70,23 +70,31 @@ impl Trace {
         Err(Error::invalid(problem))
     }
 
+    /// Reads a trace's JSON, or the pickle of PyTorch's `torch.cuda.memory._dump_snapshot`, which gives
+    /// one trace for each device. Nothing in a pickle is ever executed.
+    ///
+    /// # Errors
+    /// [`ErrorKind::InvalidInput`] as for [`from_json`](Self::from_json), and
+    /// [`ErrorKind::TooLarge`] for a snapshot of more than several million events.
+    pub fn from_any(file: &[u8]) -> Result<Vec<Self>> {
+        let foreign = match file {
+            [] => "empty",
+            [b'P', b'K', 3, 4, ..] => "a zip archive, such as `torch.save` writes",
+            [0x1f, 0x8b, ..] => "compressed with gzip; unpack it first",
+            _ if snapshot::is_pickle(file) => return snapshot::read(file),
+            _ => return Self::from_json(file).map(|trace| vec![trace]),
+        };
+        Err(Error::invalid(format!("this is not a trace or a snapshot: the file is {foreign}")))
+    }
+
     /// Reads a file that [`save`](Self::save) wrote, of at most 500 MiB.
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
-        let (path, mut json) = (path.as_ref(), Vec::new());
-        let about = |kind, cause: &dyn std::fmt::Display| {
-            Error::new(kind, format!("{}: {cause}", path.display()))
-        };
-        let unreadable = |error: std::io::Error| about(ErrorKind::Io, &error);
-        let file = File::open(path).map_err(unreadable)?;
-        let stated = file.metadata().map_err(unreadable)?.len();
-        if stated <= MAX_FILE_BYTES {
-            file.take(MAX_FILE_BYTES + 1).read_to_end(&mut json).map_err(unreadable)?;
-        }
-        if stated.max(json.len() as u64) > MAX_FILE_BYTES {
-            let cause = format!("a trace may be at most {}", Bytes::new(MAX_FILE_BYTES));
-            return Err(about(ErrorKind::TooLarge, &cause));
-        }
-        Self::from_json(&json).map_err(|error| about(error.kind(), &error))
+        read_file(path.as_ref(), Self::from_json)
+    }
+
+    /// [`from_any`](Self::from_any) for a file of at most 500 MiB.
+    pub fn open_any(path: impl AsRef<Path>) -> Result<Vec<Self>> {
+        read_file(path.as_ref(), Self::from_any)
     }
 
     /// Checks all that the other methods rely on.
@@ -130,6 +138,25 @@ impl Trace {
         }
         Ok(())
     }
+}
+
+fn read_file<T>(path: &Path, parse: impl FnOnce(&[u8]) -> Result<T>) -> Result<T> {
+    let about = |kind, cause: &dyn std::fmt::Display| {
+        Error::new(kind, format!("{}: {cause}", path.display()))
+    };
+    let unreadable = |error: std::io::Error| about(ErrorKind::Io, &error);
+    let (file, mut bytes) = (File::open(path).map_err(unreadable)?, Vec::new());
+    let stated = file.metadata().map_err(unreadable)?.len();
+    if stated <= MAX_FILE_BYTES {
+        bytes.reserve_exact(stated as usize + 1);
+        file.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes).map_err(unreadable)?;
+    }
+    if stated.max(bytes.len() as u64) > MAX_FILE_BYTES {
+        let cause =
+            format!("it is too large: a trace may be at most {}", Bytes::new(MAX_FILE_BYTES));
+        return Err(about(ErrorKind::TooLarge, &cause));
+    }
+    parse(&bytes).map_err(|error| about(error.kind(), &error))
 }
 
 pub(super) fn write_json(writer: impl Write, value: &impl Serialize) -> Result<()> {

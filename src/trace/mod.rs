@@ -8,10 +8,15 @@
 mod file;
 mod perfetto;
 mod query;
+#[cfg(not(target_family = "wasm"))]
+mod report;
+mod snapshot;
 mod summary;
 mod tables;
 
 pub use query::{Holder, Need};
+#[cfg(not(target_family = "wasm"))]
+pub use report::write_report;
 pub use tables::{
     Arrival, Buffer, Departure, Event, EventKind, Kernel, Operator, Phase, Purpose, Role, Segment,
     Site, Source, StepRecord, Trace, Use, Value,

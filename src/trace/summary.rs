@@ -3,7 +3,8 @@
 use std::collections::BTreeMap;
 use std::fmt;
 
-use super::{EventKind, Need, Purpose, Source, Trace};
+use super::snapshot::summary::{fragmentation, lines};
+use super::{Event, EventKind, Need, Purpose, Source, Trace};
 use crate::Bytes;
 
 /// How many holders a summary lists, and how many operators for each.
@@ -13,7 +14,10 @@ const LISTED_NEEDS: usize = 2;
 impl Trace {
     /// The operator that runs at a moment, or whose result is moved then.
     pub fn operator_at(&self, moment: usize) -> Option<Need> {
-        let kernel = self.events.get(moment.checked_sub(1)?..)?.iter().find_map(|e| e.kernel)?;
+        let events = self.events.get(moment.checked_sub(1)?..)?;
+        let is_transfer =
+            |event: &&Event| matches!(event.kind, EventKind::Fetch | EventKind::Store);
+        let kernel = events.iter().find(|event| !is_transfer(event))?.kernel?;
         let operator = &self.operators[*self.kernels[kernel].operators.last()?];
         let site = self.sites[operator.site].clone();
         Some(Need { operator: operator.name.clone(), site, last: moment })
@@ -37,7 +41,7 @@ impl Trace {
             let spare =
                 if self.source == Source::PyTorch { "reserved but free" } else { "padding" };
             let rows = (rows.into_iter())
-                .map(|(role, bytes)| (role.map_or("in use".into(), |r| r.to_string()), bytes))
+                .map(|(role, bytes)| (role.map_or("unattributed".into(), |r| r.to_string()), bytes))
                 .chain([("staging".into(), staging), (spare.into(), unused)]);
 
             match self.operator_at(peak) {
@@ -50,6 +54,9 @@ impl Trace {
             if f.alternate() {
                 write!(f, "\nholders:")?;
                 return holders.iter().try_for_each(|holder| write!(f, "\n{holder:#}"));
+            }
+            if self.source == Source::PyTorch {
+                return write!(f, "\n{}\n{}", lines(&holders), fragmentation(self));
             }
             write!(f, "\nlargest holders:")?;
             for holder in holders.iter().filter(|holder| holder.bytes > 0).take(LISTED_HOLDERS) {

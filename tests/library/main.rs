@@ -23,3 +23,4 @@ mod random_program;
 #[cfg(all(feature = "cuda", target_os = "linux"))]
 mod simulator;
 mod training;
+mod viewer;

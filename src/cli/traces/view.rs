@@ -1,0 +1,35 @@
+//! `tightrope view`.
+
+use std::path::PathBuf;
+
+use clap::Args;
+use serde_json::json;
+use tightrope::Result;
+use tightrope::trace::{Trace, write_report};
+
+use super::keep_apart;
+use crate::output::Output;
+
+#[derive(Args)]
+pub struct View {
+    /// Traces, or snapshots from PyTorch's torch.cuda.memory._dump_snapshot. Two are compared
+    #[arg(required = true, value_name = "FILE")]
+    files: Vec<PathBuf>,
+
+    /// The page to write
+    #[arg(short, long, value_name = "FILE", default_value = "report.html")]
+    output: PathBuf,
+}
+
+impl View {
+    pub fn run(&self, output: Output) -> Result<()> {
+        let mut traces = Vec::new();
+        for file in &self.files {
+            keep_apart(file, &self.output)?;
+            traces.extend(Trace::open_any(file)?);
+        }
+        write_report(&traces, &self.output)?;
+        output.text(format_args!("wrote {}; open it in a browser", self.output.display()))?;
+        output.record(json!({ "report": self.output.to_string_lossy(), "traces": traces.len() }))
+    }
+}

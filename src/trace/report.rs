@@ -1,0 +1,88 @@
+//! A report: the visualizer of `web-demo/viewer` and some traces, in one HTML file.
+
+use std::io::{self, BufWriter, Write};
+use std::path::Path;
+
+use super::Trace;
+use super::file::replace_file;
+use crate::{Error, ErrorKind, Result};
+
+macro_rules! viewer {
+    ($extension:literal: $($name:literal)*) => {
+        &[$(include_str!(concat!("../../web-demo/viewer/", $name, ".", $extension))),*]
+    };
+}
+
+const PAGE: &str = include_str!("../../web-demo/viewer/report.html");
+const SLOT: &str = "<!-- The style, the scripts and the traces go here. -->";
+const STYLES: &[&str] = viewer!("css": "page" "viewer");
+
+// Each module comes after those that it imports.
+const WORKER: &[&str] = viewer!("js": "table" "files" "jobs" "report-worker");
+const SCRIPT: &[&str] = viewer!("js":
+    "table" "jobs" "dom" "words" "series" "memory" "groups" "plot" "stack" "lanes" "addresses"
+    "gestures" "charts" "holders" "details" "findings" "comparison" "viewer" "shelf" "report"
+);
+
+/// Writes a page that shows traces in a browser, and needs no other file and no network. Two traces
+/// open side by side. A failure leaves an earlier file as it was.
+///
+/// # Errors
+/// If there is no trace, or the file cannot be written.
+pub fn write_report(traces: &[Trace], path: impl AsRef<Path>) -> Result<()> {
+    let path = path.as_ref();
+    if traces.is_empty() {
+        return Err(Error::invalid("a report needs at least one trace"));
+    }
+    replace_file(path, |file| {
+        write_page(BufWriter::new(file), traces).map_err(|error| {
+            Error::new(ErrorKind::Io, format!("cannot write {}: {error}", path.display()))
+        })
+    })
+}
+
+fn write_page(mut page: impl Write, traces: &[Trace]) -> io::Result<()> {
+    let (before, after) = PAGE.split_once(SLOT).expect("the page has a slot");
+    writeln!(page, "{before}<style>\n{}</style>", STYLES.concat())?;
+    writeln!(page, "<script type=\"text/plain\" id=\"worker\">\n{}</script>", joined(WORKER))?;
+    writeln!(page, "<script type=\"module\">\n{}</script>", joined(SCRIPT))?;
+    write!(page, "<script type=\"application/json\" id=\"traces\">")?;
+    for (position, trace) in traces.iter().enumerate() {
+        page.write_all(if position == 0 { b"[" } else { b"," })?;
+        trace.write(WithoutMarkup(&mut page)).map_err(io::Error::other)?;
+    }
+    write!(page, "]</script>{after}")?;
+    page.flush()
+}
+
+/// Modules as one script. They use no top-level name twice, so imports and exports can simply go.
+fn joined(modules: &[&str]) -> String {
+    let (mut script, mut in_import) = (String::new(), false);
+    for line in modules.iter().flat_map(|module| module.lines()) {
+        if in_import || line.starts_with("import ") {
+            in_import = !line.ends_with(';');
+        } else {
+            script.extend([line.strip_prefix("export ").unwrap_or(line), "\n"]);
+        }
+    }
+    script
+}
+
+/// Writes JSON so that no name in it can end its script element. `<` occurs only within strings.
+struct WithoutMarkup<W>(W);
+
+impl<W: Write> Write for WithoutMarkup<W> {
+    fn write(&mut self, json: &[u8]) -> io::Result<usize> {
+        for (position, part) in json.split(|&byte| byte == b'<').enumerate() {
+            if position > 0 {
+                self.0.write_all(br"\u003c")?;
+            }
+            self.0.write_all(part)?;
+        }
+        Ok(json.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        self.0.flush()
+    }
+}

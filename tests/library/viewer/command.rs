@@ -1,0 +1,87 @@
+//! `inspect` on snapshots, `view` and `--report`.
+
+use std::fs;
+use std::path::Path;
+
+use serde_json::{Value, json};
+use tightrope::trace::Trace;
+use tightrope::{Device, Tensor, scope};
+
+use super::{event, pickle, segment};
+use crate::command::tightrope;
+
+/// The traces in a report, found as a browser would find them.
+fn embedded(report: &Path) -> Vec<Trace> {
+    let page = fs::read_to_string(report).unwrap();
+    let json = page.split_once("id=\"traces\">").unwrap().1.split_once('<').unwrap().0;
+    let traces: Vec<Value> = serde_json::from_str(json).unwrap();
+    traces.iter().map(|trace| Trace::from_json(trace.to_string().as_bytes()).unwrap()).collect()
+}
+
+#[test]
+fn inspect_adds_up_a_snapshots_devices_or_takes_one() {
+    let folder = tempfile::tempdir().unwrap();
+    let snapshot = json!({
+        "segments": [segment(0, 0, 512, &[(0, 8)]), segment(1, 0, 1024, &[])],
+        "device_traces": [[event("alloc", 0, 8, &[])], [event("alloc", 0, 64, &[]), event("free", 0, 64, &[])]],
+    });
+    fs::write(folder.path().join("two.pickle"), pickle(&snapshot)).unwrap();
+    let run =
+        |arguments: &str| tightrope(folder.path(), &format!("inspect two.pickle {arguments}"));
+    let figures = |arguments| {
+        let record = run(arguments).records.remove(0);
+        ["events", "reserved_bytes", "peak_requested_bytes"]
+            .map(|key| record[key].as_u64().unwrap())
+    };
+    assert_eq!(figures("--json"), [3, 1536, 72]);
+    assert_eq!(figures("--json --device cuda:1"), [2, 1024, 64]);
+    assert_eq!(run("").stdout.matches("a PyTorch snapshot on cuda:").count(), 2);
+    assert!(run("--device cuda:7").stderr.contains("it has cuda:0, cuda:1"));
+    assert!(run("--perfetto out.json").stderr.contains("--device"));
+
+    assert_eq!(tightrope(folder.path(), "view two.pickle").status, 0);
+    assert_eq!(embedded(&folder.path().join("report.html")).len(), 2);
+}
+
+#[test]
+fn a_report_holds_the_whole_trace_and_no_markup_from_it() {
+    let (folder, device) = (tempfile::tempdir().unwrap(), Device::cpu());
+    let x = Tensor::ones(&device, [8, 8]);
+    let plan = device
+        .plan([&scope("</script><!--<img src=x onerror=alert(1)>", || x.matmul(&x))])
+        .unwrap();
+    plan.trace().save(folder.path().join("plan.json")).unwrap();
+    assert_eq!(tightrope(folder.path(), "view plan.json -o page.html").status, 0);
+    assert_eq!(embedded(&folder.path().join("page.html")), [plan.trace().clone()]);
+}
+
+#[test]
+fn a_bad_input_is_named_and_nothing_is_overwritten() {
+    let folder = tempfile::tempdir().unwrap();
+    let path = |name| folder.path().join(name);
+    Trace::default().save(path("good.json")).unwrap();
+    fs::write(path("short.json"), &fs::read(path("good.json")).unwrap()[..40]).unwrap();
+    fs::write(path("report.html"), "earlier").unwrap();
+    fs::File::create(path("huge.json")).unwrap().set_len(501 << 20).unwrap();
+    for (arguments, cause) in [
+        ("good.json short.json", "short.json: the trace is cut short"),
+        ("huge.json", "at most 500 MiB"),
+        ("absent.json", "absent.json"),
+        ("good.json -o ./good.json", "is an input"),
+        ("good.json -o no/page.html", "cannot write no/page.html"),
+    ] {
+        let run = tightrope(folder.path(), &format!("view {arguments}"));
+        assert!(run.status == 1 && run.stderr.contains(cause), "{arguments}: {}", run.stderr);
+    }
+    assert_eq!(fs::read_to_string(path("report.html")).unwrap(), "earlier");
+    assert_eq!(Trace::open(path("good.json")).unwrap(), Trace::default());
+}
+
+#[test]
+fn bench_writes_a_report_of_the_trace_that_it_saves() {
+    let folder = tempfile::tempdir().unwrap();
+    let arguments = "bench gather-mul-sum --device cpu --steps 1 --trace t.json --report r.html";
+    assert_eq!(tightrope(folder.path(), arguments).status, 0);
+    let saved = Trace::open(folder.path().join("t.json")).unwrap();
+    assert_eq!(embedded(&folder.path().join("r.html")), [saved]);
+}

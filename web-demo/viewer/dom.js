@@ -1,0 +1,110 @@
+// Building the page. Strings only ever become text nodes, so nothing in a trace can be markup.
+
+/** @typedef {Node | string | false | undefined} Child */
+
+/**
+ * @template {keyof HTMLElementTagNameMap} Tag
+ * @param {Tag} tag
+ * @param {string | Partial<Omit<HTMLElementTagNameMap[Tag], "style">> & { style?: string }} [properties]
+ *   A string is the class.
+ * @param {Child[]} children
+ */
+export function el(tag, properties = {}, ...children) {
+  const element = document.createElement(tag);
+  Object.assign(element, typeof properties === "string" ? { className: properties } : properties);
+  fill(element, ...children);
+  return element;
+}
+
+/**
+ * Replaces an element's children.
+ * @param {Element} element
+ * @param {Child[]} children
+ */
+export function fill(element, ...children) {
+  element.replaceChildren(...children.filter((child) => child !== false && child !== undefined));
+}
+
+/**
+ * @param {string} label
+ * @param {() => void} onclick
+ * @param {string} [description] For a label that is only a symbol.
+ */
+export function button(label, onclick, description) {
+  const described = description ? { title: description, ariaLabel: description } : {};
+  return el("button", { type: "button", onclick, ...described }, label);
+}
+
+/**
+ * A button within running text.
+ * @param {() => void} onclick
+ * @param {Child[]} children
+ */
+export function link(onclick, ...children) {
+  return el("button", { type: "button", className: "link", onclick }, ...children);
+}
+
+/** @param {string} colour The name of a colour of the style sheet. */
+export function swatch(colour) {
+  return el("span", { className: "swatch", style: `background: var(--${colour})` });
+}
+
+let radioGroups = 0;
+
+/**
+ * A row of radio buttons.
+ * @template {string} Choice
+ * @param {string} legend
+ * @param {Record<Choice, string>} labels
+ * @param {NoInfer<Choice>} initial
+ * @param {(choice: Choice) => void} choose
+ */
+export function radios(legend, labels, initial, choose) {
+  const name = `choice-${radioGroups++}`;
+  const options = /** @type {Choice[]} */ (Object.keys(labels)).map((value) => {
+    const [checked, onchange] = [value === initial, () => choose(value)];
+    const input = el("input", { type: "radio", name, value, checked, onchange });
+    return el("label", {}, input, el("span", {}, labels[value]));
+  });
+  return el("div", { className: "radios", role: "radiogroup", ariaLabel: legend }, ...options);
+}
+
+/**
+ * The first items of a list, and a button for more.
+ * @template Item
+ * @param {Item[]} items
+ * @param {number} count
+ * @param {(item: Item) => HTMLElement} render
+ * @param {(rest: Item[]) => string} [describe]
+ * @returns {HTMLElement[]}
+ */
+export function firstOf(items, count, render, describe = (rest) => `${rest.length} more`) {
+  if (items.length <= count + 1) return items.map(render);
+  const rest = items.slice(count);
+  const showMore = () => {
+    const next = firstOf(rest, 40, render, describe);
+    more.replaceWith(...next);
+    next[0].querySelector("button")?.focus();
+  };
+  const more = el("li", "more", link(showMore, describe(rest)));
+  return [...items.slice(0, count).map(render), more];
+}
+
+export const darkSystem = matchMedia("(prefers-color-scheme: dark)");
+
+/**
+ * The bar at the top of a page.
+ * @param {string} subtitle
+ * @param {Child[]} controls
+ */
+export function masthead(subtitle, ...controls) {
+  const switchTheme = () => {
+    const { style } = document.documentElement;
+    const isDark = style.colorScheme ? style.colorScheme === "dark" : darkSystem.matches;
+    style.colorScheme = isDark ? "light" : "dark";
+    darkSystem.dispatchEvent(new Event("change"));
+  };
+  const title = el("h1", {}, "tightrope", el("span", {}, ` ${subtitle}`));
+  const theme = button("◐", switchTheme, "Switch between light and dark");
+  return el("header", "masthead", title, ...controls, theme);
+}
