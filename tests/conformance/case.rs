@@ -1,15 +1,17 @@
-//! One case: its data, and how its results are judged.
+//! One case: its data, and how its results are judged. The browser tests compile this too, so nothing
+//! here may block.
 
 use serde::Deserialize;
 use serde_json::Value;
 use tightrope::{DType, Device, Step, Tensor};
 
-use crate::operators::{Operation, apply};
-use crate::support::mismatch;
+use super::compare::mismatch;
+use super::operators::{Operation, apply};
 
 #[derive(Deserialize)]
 pub struct Case {
     #[serde(default)]
+    #[cfg_attr(target_family = "wasm", expect(dead_code, reason = "the page names failures"))]
     pub name: String,
     inputs: Vec<Data>,
     pub program: Vec<Operation>,
@@ -47,16 +49,16 @@ impl Data {
         }
     }
 
-    fn mismatch(&self, got: &Tensor) -> tightrope::Result<Option<String>> {
+    async fn mismatch(&self, got: &Tensor) -> tightrope::Result<Option<String>> {
         if (got.dtype().to_string(), got.shape()) != (self.dtype.clone(), &self.shape) {
             return Ok(Some(format!("it is {got:?} instead of {}{:?}", self.dtype, self.shape)));
         }
         let exact: Vec<f64> = match got.dtype() {
-            DType::I32 => got.to_vec::<i32>()?.into_iter().map(f64::from).collect(),
-            DType::Bool => got.to_vec::<bool>()?.into_iter().map(f64::from).collect(),
+            DType::I32 => got.to_vec_async::<i32>().await?.into_iter().map(f64::from).collect(),
+            DType::Bool => got.to_vec_async::<bool>().await?.into_iter().map(f64::from).collect(),
             _ => {
                 let want: Vec<f32> = self.numbers().map(|x| x as f32).collect();
-                return Ok(mismatch(&got.to_vec()?, &want, 2e-4, 1e-5));
+                return Ok(mismatch(&got.to_vec_async().await?, &want, 2e-4, 1e-5));
             }
         };
         Ok((!self.numbers().eq(exact.iter().copied())).then(|| format!("it is {exact:?}")))
@@ -64,17 +66,22 @@ impl Data {
 }
 
 impl Case {
-    pub fn check(&self, device: &Device) -> Result<(), String> {
+    pub async fn check(&self, device: &Device) -> Result<(), String> {
         let mut values: Vec<Tensor> =
             self.inputs.iter().map(|input| input.tensor(device)).collect();
         for operation in &self.program {
             values.push(apply(operation, &values)?);
         }
-        self.compare(device, &values).map_err(|error| error.to_string())?.map_or(Ok(()), Err)
+        let difference = self.compare(device, &values).await.map_err(|error| error.to_string())?;
+        difference.map_or(Ok(()), Err)
     }
 
     /// Computes the output and all gradients in one plan, and describes the first wrong one.
-    fn compare(&self, device: &Device, values: &[Tensor]) -> tightrope::Result<Option<String>> {
+    async fn compare(
+        &self,
+        device: &Device,
+        values: &[Tensor],
+    ) -> tightrope::Result<Option<String>> {
         let output = values.last().unwrap();
         let mut step = Step::new(device).output(output);
         let mut expected = vec![("the output".to_owned(), &self.output)];
@@ -91,8 +98,8 @@ impl Case {
             step = gradients.iter().fold(step, |step, gradient| step.output(gradient));
             expected.extend(wanted.iter().map(|&(n, grad)| (format!("gradient {n}"), grad)));
         }
-        for (got, (what, want)) in step.run()?.iter().zip(expected) {
-            if let Some(difference) = want.mismatch(got)? {
+        for (got, (what, want)) in step.run_async().await?.iter().zip(expected) {
+            if let Some(difference) = want.mismatch(got).await? {
                 return Ok(Some(format!("{what}: {difference}")));
             }
         }

@@ -16,6 +16,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::PathBuf;
 
 use case::Case;
+use support::compare;
 use tightrope::{Device, DeviceKind};
 
 fn load_cases() -> Vec<Case> {
@@ -54,7 +55,7 @@ fn sample(cases: &[Case], kind: DeviceKind) -> Vec<&Case> {
 
 /// A panic is a failure of one case, and the others still run.
 fn verdict(case: &Case, device: &Device) -> Result<(), String> {
-    catch_unwind(AssertUnwindSafe(|| case.check(device)))
+    catch_unwind(AssertUnwindSafe(|| pollster::block_on(case.check(device))))
         .unwrap_or_else(|_| Err("it panicked".into()))
 }
 

@@ -2,11 +2,13 @@
 
 #![allow(dead_code, reason = "each test binary uses a part")]
 
+pub mod compare;
 pub mod simulated_cuda;
 
 use std::io::Write;
 use std::sync::OnceLock;
 
+pub use compare::mismatch;
 use tightrope::{Bytes, Device, DeviceBuilder, DeviceKind, Limits, Offload, Tensor};
 
 /// Says that something is absent, past the test runner's capture. Under CI that is a failure.
@@ -86,23 +88,6 @@ pub fn integers(device: &Device, data: &[i32], shape: impl AsRef<[usize]>) -> Te
 #[track_caller]
 pub fn values(tensor: &Tensor) -> Vec<f32> {
     tensor.to_vec().unwrap()
-}
-
-/// The first element that differs by more than `relative` times its own size plus the typical size,
-/// and then by `absolute`. NaN never passes.
-pub fn mismatch(got: &[f32], want: &[f32], relative: f32, absolute: f32) -> Option<String> {
-    if got.len() != want.len() {
-        return Some(format!("{} elements instead of {}", got.len(), want.len()));
-    }
-    let finite = want.iter().filter(|x| x.is_finite()).map(|&x| f64::from(x).powi(2));
-    let typical = (finite.sum::<f64>() / want.len().max(1) as f64).sqrt() as f32;
-    let passes = |got: f32, want: f32| {
-        got == want
-            || (want.is_finite()
-                && (got - want).abs() <= relative * (want.abs() + typical) + absolute)
-    };
-    let at = (0..got.len()).find(|&at| !passes(got[at], want[at]))?;
-    Some(format!("element {at} is {} instead of {}", got[at], want[at]))
 }
 
 #[track_caller]

@@ -31,6 +31,14 @@ impl Drop for Storage {
     }
 }
 
+/// A browser would keep the device until its garbage collector ran.
+#[cfg(target_family = "wasm")]
+impl Drop for Gpu {
+    fn drop(&mut self) {
+        self.device.destroy();
+    }
+}
+
 fn failure(cause: impl Display) -> Error {
     Error::new(ErrorKind::Device, format!("the wgpu device failed: {cause}"))
 }
@@ -38,8 +46,11 @@ fn failure(cause: impl Display) -> Error {
 impl Gpu {
     pub async fn open() -> Result<Self> {
         let unavailable = |cause: &dyn Display| {
-            let message = format!("no wgpu adapter; install your GPU's Vulkan driver ({cause})");
-            Error::new(ErrorKind::Unavailable, message)
+            let cure = match cfg!(target_family = "wasm") {
+                true => "use a browser with WebGPU",
+                false => "install your GPU's Vulkan driver",
+            };
+            Error::new(ErrorKind::Unavailable, format!("no wgpu adapter; {cure} ({cause})"))
         };
         let options = wgpu::RequestAdapterOptions {
             power_preference: wgpu::PowerPreference::HighPerformance,

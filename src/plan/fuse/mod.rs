@@ -94,9 +94,11 @@ pub(super) fn fuse(simplified: &Simplified, profile: &Profile) -> Result<Program
 /// Whether a nest combines a broadcast into a result far larger than all that it reads, as for a
 /// table of pairwise distances. Such a value is as cheap to compute again as to keep.
 fn dwarfs_its_inputs(program: &Program, nest: &Operation) -> bool {
-    let read: usize = nest.inputs().map(|input| program.values[input].len()).sum();
+    // Saturating, because these outgrow a browser's 32 bits.
+    let read =
+        nest.inputs().map(|input| program.values[input].len()).fold(0, usize::saturating_add);
     let len = program.values[nest.result()].len();
-    let points: usize = nest.extents.iter().product();
+    let points = nest.extents.iter().copied().fold(1, usize::saturating_mul);
     matches!(nest.kind, KernelKind::Reduce(_) | KernelKind::Scatter) && len.min(points) / 8 > read
 }
 

@@ -1,0 +1,238 @@
+// The live demo: choose a workload and a budget, see the plan, and run it.
+
+import { el, fill, link, radios } from "../viewer/dom.js";
+import { Viewer } from "../viewer/viewer.js";
+import { percent, size, work } from "../viewer/words.js";
+import { Planner } from "./planner.js";
+import { PROBLEMS } from "./problems.js";
+import { RunPanel } from "./run.js";
+
+/** @typedef {import("./remote.js").Settings} Settings */
+/** @typedef {import("./planner.js").Baseline} Baseline */
+
+const NOTCHES = 200;
+
+/** The slider's low end, as a share of the peak that needs no budget. It is meant to be refused. */
+const LOWEST_SHARE = { full: 1 / 64, small: 1 / 8 };
+
+/** Where the slider starts, as a share of that peak. */
+const FIRST_SHARE = 0.5;
+
+/**
+ * Two or three digits, in whole KiB.
+ * @param {number} bytes
+ */
+function rounded(bytes) {
+  const unit = Math.max(1024, 2 ** Math.floor(Math.log2(bytes) - 6));
+  return Math.ceil(bytes / unit) * unit;
+}
+
+export class LiveDemo {
+  /** @type {Settings} */
+  #settings = {
+    problem: "transformer",
+    size: "full",
+    budget: null,
+    offload: true,
+    optimize: true,
+    webgpu: false,
+  };
+  /** @type {import("./run.js").Adapter | undefined} */
+  #adapter;
+  /** @type {Record<string, string>} */
+  #sources = {};
+  /** The logarithms of the budgets at the slider's ends. */
+  #ends = [0, 0];
+  #hasStarted = false;
+  #planner = new Planner((outcome, isLatest) => this.#show(outcome, isLatest));
+  #run = new RunPanel();
+  #viewer = new Viewer({
+    sourceText: (file, line) => this.#source(file)?.split("\n")[line - 1],
+    listDifferences: false,
+  });
+  #story = el("p");
+  #code = el("pre");
+  #slider = el("input", { type: "range", id: "budget", max: String(NOTCHES), disabled: true });
+  #budget = el("output");
+  #costs = el("dl", "costs");
+  #failure = el("div", { className: "notice failed", role: "alert", hidden: true });
+
+  constructor() {
+    const titles = /** @type {Record<Settings["problem"], string>} */ (
+      Object.fromEntries(Object.entries(PROBLEMS).map(([name, { title }]) => [name, title]))
+    );
+    const offload = el("input", { type: "checkbox", checked: true });
+    offload.onchange = () => this.#change({ offload: offload.checked });
+    this.#slider.oninput = () => {
+      const [low, high] = this.#ends;
+      this.#change({
+        budget: rounded(2 ** (low + ((high - low) * this.#slider.valueAsNumber) / NOTCHES)),
+      });
+    };
+    const controls = el(
+      "section",
+      "card controls",
+      el(
+        "div",
+        "choices",
+        radios("Workload", titles, "transformer", (problem) =>
+          this.#change({ problem, budget: null }),
+        ),
+        radios("Size", { full: "Full size", small: "Small" }, "full", (size) =>
+          this.#change({ size, budget: null }),
+        ),
+      ),
+      el("details", {}, el("summary", {}, this.#story), this.#code),
+      el(
+        "div",
+        "budget",
+        el("label", { htmlFor: "budget" }, "Budget"),
+        this.#budget,
+        this.#slider,
+        el("label", "switch", offload, "Offload to host memory"),
+      ),
+      this.#costs,
+      this.#run.element,
+    );
+    this.element = el(
+      "main",
+      { className: "live", ariaBusy: "true" },
+      controls,
+      this.#failure,
+      this.#viewer.element,
+    );
+  }
+
+  /** Loads the library and plans, the first time that it is called. */
+  async start() {
+    if (this.#hasStarted) return;
+    this.#hasStarted = true;
+    this.#describe();
+    try {
+      ({ sources: this.#sources, adapter: this.#adapter } = await this.#planner.greet());
+      this.#change({ webgpu: !this.#adapter.absent });
+    } catch (error) {
+      const { message } = /** @type {Error} */ (error);
+      this.#show(
+        { settings: this.#settings, failure: new Error(`The library did not load: ${message}`) },
+        true,
+      );
+    }
+  }
+
+  /** @param {string} file */
+  #source(file) {
+    return Object.entries(this.#sources).find(([name]) =>
+      file.replaceAll("\\", "/").endsWith(name),
+    )?.[1];
+  }
+
+  #describe() {
+    const { problem, size: scale, budget } = this.#settings;
+    const { story, sizes } = PROBLEMS[problem];
+    fill(
+      this.#story,
+      story,
+      " ",
+      el("span", "muted", `(${sizes[scale]})`),
+      " ",
+      el("span", "reveal", "Code"),
+    );
+    this.#code.textContent = this.#source(`problems/${problem}.rs`) ?? "";
+    this.#slider.disabled = budget === null;
+    this.#budget.value = this.#slider.ariaValueText = budget === null ? "…" : size(budget);
+  }
+
+  /** @param {Partial<Settings>} changes */
+  #change(changes) {
+    this.#settings = { ...this.#settings, ...changes };
+    this.#describe();
+    if (!this.#adapter) return;
+    this.element.ariaBusy = "true";
+    this.#run.prepare(this.#adapter);
+    this.#planner.want(this.#settings);
+  }
+
+  /**
+   * @param {import("./planner.js").Outcome} outcome
+   * @param {boolean} isLatest Earlier plans are shown too, so that the picture follows a drag.
+   */
+  #show({ settings, baseline, memory, failure }, isLatest) {
+    if (baseline && settings.budget === null) {
+      const { unlimited, unoptimised } = baseline;
+      const most = Math.max(unlimited.peakBytes, unoptimised.peakBytes);
+      this.#ends = [unlimited.peakBytes * LOWEST_SHARE[settings.size], most].map(Math.log2);
+      return this.#moveSlider(rounded(unlimited.peakBytes * FIRST_SHARE));
+    }
+    this.#failure.hidden = !failure;
+    this.element.classList.toggle("refused", Boolean(failure));
+    if (failure) this.#explain(failure);
+    if (baseline && memory) {
+      const other = {
+        name: "One operator at a time, nothing planned",
+        memory: baseline.unoptimised,
+      };
+      this.#viewer.show({ name: "Planned for the budget", memory }, other);
+      this.#showCosts(memory, baseline);
+    }
+    if (!isLatest) return;
+    this.element.ariaBusy = "false";
+    if (this.#adapter) this.#run.prepare(this.#adapter, memory && settings);
+  }
+
+  /** @param {number} budget */
+  #moveSlider(budget) {
+    const [low, high] = this.#ends;
+    this.#slider.valueAsNumber = (NOTCHES * (Math.log2(budget) - low)) / (high - low);
+    this.#change({ budget });
+  }
+
+  /** @param {import("../viewer/jobs.js").Failure} failure */
+  #explain({ message, fitsIn }) {
+    if (!fitsIn) return fill(this.#failure, message);
+    fill(
+      this.#failure,
+      el(
+        "p",
+        {},
+        el("b", {}, "Refused, before anything ran. "),
+        link(() => this.#moveSlider(fitsIn), `Use ${size(fitsIn)}`),
+      ),
+      el("pre", {}, message),
+    );
+  }
+
+  /**
+   * @param {import("../viewer/memory.js").Memory} memory
+   * @param {Baseline} baseline
+   */
+  #showCosts({ table: { steps }, peakBytes }, { unoptimised }) {
+    const [flops, recomputed, up, down] = [
+      steps.flops,
+      steps.recomputedFlops,
+      steps.uploaded,
+      steps.downloaded,
+    ].map((column) => column[column.length - 1]);
+    /** @type {(id: string, amount: number, title: string, figure: string, note: string) => HTMLElement} */
+    const tile = (id, amount, title, figure, note) =>
+      el(
+        "div",
+        {},
+        el("dt", {}, title),
+        el("dd", {}, el("data", { id, value: String(amount) }, figure), " ", el("small", {}, note)),
+      );
+    fill(
+      this.#costs,
+      tile(
+        "peak",
+        peakBytes,
+        "Planned peak",
+        size(peakBytes),
+        `${percent(peakBytes, unoptimised.peakBytes)} of unoptimised`,
+      ),
+      tile("recomputed", recomputed, "Recomputed", percent(recomputed, flops), `of ${work(flops)}`),
+      tile("offloaded", down, "Copied to the host", size(down), "each step"),
+      tile("fetched", up, "Copied to the device", size(up), "each step"),
+    );
+  }
+}

@@ -1,0 +1,108 @@
+// Times the viewer on a trace of a million events: `node tools/bench.js [EVENTS]`.
+
+import { execFileSync } from "node:child_process";
+import { mkdtempSync, rmSync, statSync, writeFileSync } from "node:fs";
+import { tmpdir } from "node:os";
+import { join } from "node:path";
+import { pathToFileURL } from "node:url";
+import { command, launch, visit } from "./browser.js";
+import { serve } from "./serve.js";
+
+/**
+ * Training steps as an allocator sees them. Each forward event makes a tensor, and each backward
+ * event frees one, so there are half as many buffers and values as events.
+ * @param {number} count
+ */
+function syntheticTrace(count) {
+  const [perPass, lines] = [5000, 500];
+  /** @type {Record<string, object[]>} */
+  const { events = [], buffers = [], values = [] } = {};
+  let top = 0;
+  while (events.length < count) {
+    const [first, start] = [buffers.length, events.length + 1];
+    for (let n = 0, offset = 0; n < perPass; n++) {
+      const [buffer, site, rows] = [first + n, n % lines, 64 + ((n * 7919) % 512)];
+      const [bytes, end] = [rows * 4096, start + 2 * perPass - n - 1];
+      const role = n % 5 ? "activation" : "gradient";
+      values.push({
+        role,
+        dtype: "f32",
+        shape: [rows, 1024],
+        site,
+        uses: [{ operator: site, last: end - 1 }],
+      });
+      buffers.push({ value: buffer, segment: 0, offset, bytes, start: start + n, end });
+      events.push({ kind: "allocate", phase: "forward", kernel: site, buffer });
+      top = Math.max(top, (offset += bytes));
+    }
+    for (let n = perPass; n-- > 0;)
+      events.push({ kind: "free", phase: "backward", buffer: first + n });
+  }
+  const positions = [...Array(lines).keys()];
+  return {
+    ...{ format: "tightrope-trace", version: 1, source: "run", device: "a benchmark", steps: [] },
+    ...{ events, buffers, values },
+    segments: [{ purpose: "arena", bytes: top, start: 0, end: events.length + 1 }],
+    kernels: positions.map((at) => ({ name: `add#${at}`, operators: [at] })),
+    operators: positions.map((site) => ({ name: "add", site })),
+    sites: positions.map((at) => ({ file: "model.rs", line: at + 1, scope: `block ${at % 24}` })),
+  };
+}
+
+/** Runs in the page: turns the wheel on every frame, all the way in and out again. */
+async function zoom() {
+  const canvas = /** @type {HTMLElement} */ (
+    document.querySelector("main:not(.live) canvas.device")
+  );
+  const frame = () => new Promise(requestAnimationFrame);
+  const gaps = [];
+  let last = await frame();
+  for (let turn = 0; turn < 200; turn++) {
+    const deltaY = turn < 100 ? -40 : 40;
+    canvas.dispatchEvent(new WheelEvent("wheel", { deltaY, clientX: 500, clientY: 400 }));
+    const now = await frame();
+    gaps.push(now - last);
+    last = now;
+  }
+  return gaps.sort((a, b) => a - b);
+}
+
+/**
+ * @param {string} name
+ * @param {() => Promise<import("playwright-core").Page>} open
+ */
+async function measure(name, open) {
+  const began = performance.now();
+  const page = await open();
+  await page.locator(".findings h2:visible").waitFor();
+  await page.evaluate(() => new Promise((done) => requestAnimationFrame(() => setTimeout(done))));
+  const seconds = (performance.now() - began) / 1000;
+  const gaps = await page.evaluate(zoom);
+  const [median, slow] = [0.5, 0.95].map((share) =>
+    gaps[Math.floor(gaps.length * share)].toFixed(1),
+  );
+  console.log(
+    `${name}: open in ${seconds.toFixed(2)} s; frames while zooming ${median} ms, 95% within ${slow} ms`,
+  );
+  await page.close();
+}
+
+const folder = mkdtempSync(join(tmpdir(), "tightrope-"));
+const [file, report] = ["trace.json", "report.html"].map((name) => join(folder, name));
+const trace = syntheticTrace(Number(process.argv[2] ?? 1e6));
+writeFileSync(file, JSON.stringify(trace));
+execFileSync(command, ["view", file, "-o", report]);
+console.log(`${trace.events.length} events in ${(statSync(file).size / 2 ** 20).toFixed(0)} MiB`);
+
+const [browser, server] = await Promise.all([launch({ webgpu: false }), serve(0)]);
+try {
+  const { page } = await visit(browser, `${server.url}#files`);
+  await measure("file on the demo", () =>
+    page.setInputFiles("input[type=file]", file).then(() => page),
+  );
+  await measure("report", async () => (await visit(browser, pathToFileURL(report).href)).page);
+} finally {
+  await browser.close();
+  server.close();
+  rmSync(folder, { recursive: true });
+}
