@@ -6,6 +6,7 @@ use clap::Args;
 use serde_json::json;
 use tightrope::{Bytes, Device, Plan, Result, Step, Tensor};
 
+use crate::dry_run::StepPlan;
 use crate::options::{self, DeviceOptions};
 use crate::output::Output;
 use crate::recording::TraceOptions;
@@ -22,6 +23,11 @@ pub struct Bench {
     /// Timed steps, after one that warms up
     #[arg(long, default_value = "2", value_parser = options::positive)]
     steps: usize,
+
+    /// Plan a step and stop
+    #[arg(long)]
+    dry_run: bool,
+
     #[command(flatten)]
     traces: TraceOptions,
 }
@@ -30,8 +36,13 @@ impl Bench {
     pub fn run(&self, output: Output) -> Result<()> {
         let device = self.device.open()?;
         let mut workload = self.workload.build(&device, output)?;
+        let started = Instant::now();
         let plan = workload.plan(&device)?;
-        output.text(format_args!("on {device}: {plan}"))?;
+        let plan_seconds = started.elapsed().as_secs_f64();
+        output.text(format_args!("on {device}, planned in {plan_seconds:.2} s: {plan}"))?;
+        if self.dry_run {
+            return StepPlan(vec![(plan, 1)]).report(plan_seconds, &self.traces, output);
+        }
 
         let (loss, gradients) = workload.step(&device)?;
         let mut peak_bytes = device.memory().peak_bytes;

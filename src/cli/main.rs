@@ -1,9 +1,13 @@
 //! The `tightrope` command. It uses only the library's public API.
 
 mod bench;
-mod corpus;
+mod data;
+mod dry_run;
 mod finetune;
+mod folder;
+mod generate;
 mod hub;
+mod model;
 mod options;
 mod output;
 mod recording;
@@ -18,6 +22,9 @@ use tightrope::{Bytes, Device, DeviceKind, Error, ErrorKind, Result};
 
 /// The exit status of a step that does not fit its budget. Bad usage is 2, and any other failure 1.
 const REFUSED: u8 = 3;
+
+/// As in shells, the status of a run that a signal stopped is this plus the signal's number.
+const SIGNALLED: u8 = 128;
 
 /// Train in the memory you have.
 #[derive(Parser)]
@@ -36,7 +43,9 @@ enum Command {
     /// List the devices, and say why any is absent
     Devices,
     /// Fine-tune a language model on a text file, inside a byte budget
-    Finetune(finetune::Finetune),
+    Finetune(Box<finetune::Finetune>),
+    /// Continue a prompt with a language model, inside a byte budget
+    Generate(generate::Generate),
     /// Measure the time and memory of a benchmark workload
     Bench(bench::Bench),
     #[command(flatten)]
@@ -48,7 +57,11 @@ fn main() -> ExitCode {
     let output = Output { json };
     let outcome = match command {
         Command::Devices => devices(output),
-        Command::Finetune(finetune) => finetune.run(output),
+        Command::Finetune(finetune) => match finetune.run(output) {
+            Ok(Some(signal)) => return ExitCode::from(SIGNALLED + signal),
+            outcome => outcome.map(drop),
+        },
+        Command::Generate(generate) => generate.run(output),
         Command::Bench(bench) => bench.run(output),
         Command::Traces(command) => command.run(output),
     };
@@ -100,4 +113,8 @@ fn invalid(message: String) -> Error {
 
 fn unreadable(path: &std::path::Path, error: impl std::fmt::Display) -> Error {
     Error::new(ErrorKind::Io, format!("cannot read {}: {error}", path.display()))
+}
+
+fn unwritable(path: &std::path::Path, error: impl std::fmt::Display) -> Error {
+    Error::new(ErrorKind::Io, format!("cannot write {}: {error}", path.display()))
 }

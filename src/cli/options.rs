@@ -1,15 +1,22 @@
 //! Options that several subcommands share, and parsers that say what is wrong with a number.
 
-use std::path::PathBuf;
+use std::num::NonZeroUsize;
+use std::path::{Path, PathBuf};
+use std::str::FromStr;
 
 use clap::{Args, ValueEnum};
-use tightrope::{Bytes, Device, DeviceBuilder, DeviceKind, Offload, Result};
+use serde::{Deserialize, Serialize};
+use tightrope::{
+    Bytes, DType, Device, DeviceBuilder, DeviceKind, Error, Offload, Result, autocast,
+};
+
+use crate::invalid;
 
 #[derive(Args)]
 pub struct DeviceOptions {
-    /// The most device memory to use, such as 1400MiB [default: what the device has free]
+    /// The most device memory to use, such as 1400MiB, or 80% of what is free [default: what the device has free]
     #[arg(long, value_name = "SIZE")]
-    budget: Option<Bytes>,
+    budget: Option<Budget>,
 
     /// Where to run; auto is CUDA, else a wgpu GPU, else the CPU
     #[arg(long, value_enum, default_value = "auto")]
@@ -28,6 +35,26 @@ pub struct DeviceOptions {
     offload_dir: Option<PathBuf>,
 }
 
+#[derive(Clone, Copy)]
+enum Budget {
+    Exactly(Bytes),
+    PercentOfFree(f64),
+}
+
+impl FromStr for Budget {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        let Some(number) = text.trim().strip_suffix('%') else {
+            return text.parse().map(Self::Exactly);
+        };
+        match number.trim().parse() {
+            Ok(percent) if percent > 0.0 && percent <= 100.0 => Ok(Self::PercentOfFree(percent)),
+            _ => Err(invalid(format!("`{text}` is not a share above 0% and at most 100%"))),
+        }
+    }
+}
+
 #[derive(Clone, Copy, ValueEnum)]
 enum Choice {
     Auto,
@@ -42,6 +69,26 @@ enum Tier {
     None,
     Host,
     Disk,
+}
+
+/// The type of activations and of the products between them. Sums and trained weights are always f32.
+#[derive(Clone, Copy, ValueEnum, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Precision {
+    F32,
+    Bf16,
+    F16,
+}
+
+impl Precision {
+    pub fn apply<T>(self, forward: impl FnOnce() -> T) -> T {
+        let dtype = match self {
+            Self::F32 => DType::F32,
+            Self::Bf16 => DType::BF16,
+            Self::F16 => DType::F16,
+        };
+        autocast(dtype, forward)
+    }
 }
 
 impl DeviceOptions {
@@ -60,12 +107,39 @@ impl DeviceOptions {
         });
         let builder = self.offload_cap.into_iter().fold(builder, DeviceBuilder::offload_cap);
         let builder = self.offload_dir.iter().fold(builder, DeviceBuilder::offload_directory);
-        self.budget.into_iter().fold(builder, DeviceBuilder::budget).open()
+        let budget = match self.budget {
+            None => return builder.open(),
+            Some(Budget::Exactly(bytes)) => bytes,
+            Some(Budget::PercentOfFree(percent)) => {
+                let free_bytes = builder.clone().open()?.memory().budget_bytes;
+                Bytes::new((free_bytes as f64 * percent / 100.0) as u64)
+            }
+        };
+        builder.budget(budget).open()
+    }
+
+    /// Where large temporary files go. `/tmp` is often in RAM, and `/var/tmp` hardly ever.
+    pub fn scratch_directory(&self) -> PathBuf {
+        let on_disk = Path::new("/var/tmp");
+        match &self.offload_dir {
+            Some(chosen) => chosen.clone(),
+            None if std::env::var_os("TMPDIR").is_none()
+                && tempfile::tempfile_in(on_disk).is_ok() =>
+            {
+                on_disk.to_owned()
+            }
+            None => std::env::temp_dir(),
+        }
     }
 }
 
+/// Parses one of the `NonZero` types.
+pub fn count<T: FromStr>(text: &str) -> Result<T, &'static str> {
+    text.parse().map_err(|_| "it must be a whole number, at least 1")
+}
+
 pub fn positive(text: &str) -> Result<usize, &'static str> {
-    text.parse().ok().filter(|&count| count > 0).ok_or("it must be a whole number, at least 1")
+    count(text).map(NonZeroUsize::get)
 }
 
 pub fn rate(text: &str) -> Result<f64, &'static str> {
@@ -82,4 +156,8 @@ pub fn probability(text: &str) -> Result<f64, &'static str> {
         .ok()
         .filter(|p| (0.0..1.0).contains(p))
         .ok_or("it must be at least 0 and less than 1")
+}
+
+pub fn share(text: &str) -> Result<f64, &'static str> {
+    norm(text).ok().filter(|&share| share <= 1.0).ok_or("it must be above 0 and at most 1")
 }

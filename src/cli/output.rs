@@ -21,6 +21,20 @@ impl Output {
         if self.json { print(record) } else { Ok(()) }
     }
 
+    /// Prints a line of a run's log: with the text for people, or else beside the JSON.
+    pub fn log(self, line: impl Display) {
+        if self.json { self.note(line) } else { _ = print(line) }
+    }
+
+    /// Prints more of the current line for people, at once.
+    pub fn stream(self, piece: &str) -> Result<()> {
+        let mut out = std::io::stdout();
+        match self.json {
+            true => Ok(()),
+            false => out.write_all(piece.as_bytes()).and_then(|()| out.flush()).map_err(closed),
+        }
+    }
+
     pub fn note(self, line: impl Display) {
         _ = writeln!(std::io::stderr(), "{line}");
     }
@@ -28,7 +42,9 @@ impl Output {
 
 /// `println!` would panic on a closed pipe.
 fn print(line: impl Display) -> Result<()> {
-    writeln!(std::io::stdout(), "{line}").map_err(|error| {
-        Error::new(ErrorKind::Io, format!("cannot write to standard output: {error}"))
-    })
+    writeln!(std::io::stdout(), "{line}").map_err(closed)
+}
+
+fn closed(error: std::io::Error) -> Error {
+    Error::new(ErrorKind::Io, format!("cannot write to standard output: {error}"))
 }

@@ -2,11 +2,11 @@
 
 use std::collections::BTreeSet;
 
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::Safetensors;
 use crate::nn::{Module, Part, parts};
-use crate::{Param, Result, Tensor};
+use crate::{DType, Result, Tensor};
 
 /// Tied tensors are compared this many bytes at a time.
 const COMPARED_BYTES: usize = 1 << 20;
@@ -14,6 +14,8 @@ const COMPARED_BYTES: usize = 1 << 20;
 impl Safetensors {
     /// Gives each of the module's parameters the tensor named `prefix` plus its path. A tied one
     /// may be stored under any of its paths. Other tensors are left in the file.
+    ///
+    /// A [frozen](Module::freeze) weight that is stored in 16 bits stays so. The rest keep their `f32`.
     ///
     /// # Errors
     /// If one is missing or has another shape or type. No parameter is then changed.
@@ -35,7 +37,13 @@ impl Safetensors {
         is_spare: impl Fn(&str) -> bool,
     ) -> Result<()> {
         let mut names: FxHashMap<usize, Vec<String>> = FxHashMap::default();
+        let mut frozen = FxHashSet::default();
         for (path, part) in parts(module) {
+            if let Part::Weight(param) = &part
+                && !param.is_trainable()
+            {
+                frozen.insert(param.identity());
+            }
             if let Part::Weight(param) | Part::Buffer(param) = part {
                 names.entry(param.identity()).or_default().push(name_of(&path));
             }
@@ -43,7 +51,9 @@ impl Safetensors {
         let mut loaded = Vec::new();
         for (path, param) in module.named_params() {
             let name = self.one_of(&names[&param.identity()])?;
-            loaded.push((path, self.value_for(&param, name)?, param));
+            let widened =
+                param.tensor().dtype() == DType::F32 && !frozen.contains(&param.identity());
+            loaded.push((path, self.checked(&param.tensor(), name, widened)?, param));
         }
         let used: BTreeSet<&String> = names.values().flatten().collect();
         if let Some(name) = self.names().iter().find(|name| !used.contains(name) && !is_spare(name))
@@ -57,18 +67,17 @@ impl Safetensors {
         Ok(())
     }
 
-    /// The tensor `name`, checked against the parameter that is to take it.
+    /// The tensor `name`, if it can take the place of `own`. If `widened`, a 16-bit float becomes `f32`.
     #[track_caller]
-    pub(crate) fn value_for(&self, param: &Param, name: &str) -> Result<Tensor> {
-        let own = param.tensor();
-        let stored = self.tensor(own.device(), name)?;
-        let [found, needed] = [&stored, &own].map(|t| format!("{}{:?}", t.dtype(), t.shape()));
-        if found != needed {
-            return Err(
-                self.invalid(format_args!("`{name}` is {found}, but the model needs {needed}"))
-            );
+    pub(crate) fn checked(&self, own: &Tensor, name: &str, widened: bool) -> Result<Tensor> {
+        let (shard, info) = self.locate(name)?;
+        let stored = shard.tensor(own.device(), name, info, widened)?;
+        let are_floats = stored.dtype().is_float() && own.dtype().is_float();
+        if stored.shape() == own.shape() && (are_floats || stored.dtype() == own.dtype()) {
+            return Ok(stored);
         }
-        Ok(stored)
+        let [found, needed] = [&stored, own].map(|t| format!("{}{:?}", t.dtype(), t.shape()));
+        Err(self.invalid(format_args!("`{name}` is {found}, but the model needs {needed}")))
     }
 
     /// The name under which a parameter is stored. If it is there under several, they must agree.

@@ -9,7 +9,7 @@ use serde_json::{Map, Value, json};
 use super::save::{replace_file, unwritable};
 use super::{Safetensors, invalid, read_json};
 use crate::nn::{Lora, LoraConfig, Module};
-use crate::{Param, Result, Tensor};
+use crate::{Result, Tensor};
 
 const CONFIG: &str = "adapter_config.json";
 const WEIGHTS: &str = "adapter_model.safetensors";
@@ -65,10 +65,7 @@ impl Lora {
             .map(|(path, param)| (format!("{PREFIX}{path}"), param.tensor()));
         Safetensors::save(folder.as_ref().join(WEIGHTS), tensors, &[("format", "pt")])?;
 
-        let LoraConfig { rank, alpha, dropout, mut targets } = self.config().clone();
-        if targets.is_empty() {
-            targets.extend(self.layers.iter().map(|(path, _)| path.clone()));
-        }
+        let LoraConfig { rank, alpha, dropout, .. } = self.config();
         let config = json!({
             "peft_type": "LORA",
             "task_type": "CAUSAL_LM",
@@ -76,7 +73,7 @@ impl Lora {
             "r": rank,
             "lora_alpha": alpha,
             "lora_dropout": dropout,
-            "target_modules": targets,
+            "target_modules": self.targets,
             "fan_in_fan_out": self.layers.iter().all(|(_, layer)| layer.is_transposed),
             "bias": "none",
             "inference_mode": true,
@@ -112,11 +109,8 @@ impl Lora {
         for (path, layer) in &lora.layers {
             let matrix = layer.matrix();
             for (factor, shape) in [("A", [rank, matrix.size(0)]), ("B", [matrix.size(1), rank])] {
-                let expected = Param::new(Tensor::zeros(matrix.device(), shape));
-                drop(
-                    weights
-                        .value_for(&expected, &format!("{PREFIX}{path}.lora_{factor}.weight"))?,
-                );
+                let name = format!("{PREFIX}{path}.lora_{factor}.weight");
+                drop(weights.checked(&Tensor::zeros(matrix.device(), shape), &name, true)?);
             }
         }
         lora.install(model);

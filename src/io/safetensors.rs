@@ -102,11 +102,11 @@ impl Safetensors {
         self.metadata.get(key).map(String::as_str)
     }
 
-    /// One tensor. Floats of any width become `f32`, and 64-bit integers `i32` if they fit.
+    /// One tensor in its stored type, except that `f64` becomes `f32`, and integers `i32` if they fit.
     #[track_caller]
     pub fn tensor(&self, device: &Device, name: &str) -> Result<Tensor> {
         let (shard, info) = self.locate(name)?;
-        shard.tensor(device, name, info)
+        shard.tensor(device, name, info, false)
     }
 
     pub(super) fn locate(&self, name: &str) -> Result<(&Arc<Shard>, &TensorInfo)> {

@@ -5,9 +5,9 @@ use std::fs::File;
 use std::io::Write;
 use std::path::Path;
 
-use safetensors::Dtype;
 use serde_json::{Map, Value, json};
 
+use super::elements::stored_type;
 use super::{Safetensors, invalid};
 use crate::nn::Module;
 use crate::{DType, Error, ErrorKind, Result, Tensor};
@@ -48,16 +48,6 @@ impl Safetensors {
     }
 }
 
-fn stored_type(dtype: DType) -> Dtype {
-    match dtype {
-        DType::Bool => Dtype::BOOL,
-        DType::I32 => Dtype::I32,
-        DType::F32 => Dtype::F32,
-        DType::BF16 => Dtype::BF16,
-        DType::F16 => Dtype::F16,
-    }
-}
-
 fn header(tensors: &[(String, Tensor)], metadata: &[(&str, &str)]) -> Result<Vec<u8>, String> {
     let metadata: Map<String, Value> =
         metadata.iter().map(|&(key, value)| (key.to_owned(), value.into())).collect();
@@ -78,15 +68,11 @@ fn header(tensors: &[(String, Tensor)], metadata: &[(&str, &str)]) -> Result<Vec
 }
 
 fn stream(tensor: &Tensor, mut write: impl FnMut(&[u8]) -> Result<()>) -> Result<()> {
-    match tensor.dtype() {
-        DType::Bool => {
-            write(&tensor.to_vec::<bool>()?.into_iter().map(u8::from).collect::<Vec<_>>())
-        }
-        DType::I32 => write(bytemuck::cast_slice(&tensor.to_vec::<i32>()?)),
-        DType::F32 | DType::BF16 | DType::F16 => {
-            write(bytemuck::cast_slice(&tensor.to_vec::<f32>()?))
-        }
-    }
+    tensor.read_bytes(|piece| match tensor.dtype() {
+        // A file has one byte for what a device keeps in four.
+        DType::Bool => write(&piece.iter().step_by(4).copied().collect::<Vec<u8>>()),
+        _ => write(piece),
+    })
 }
 
 pub(super) fn unwritable(path: &Path, error: &std::io::Error) -> Error {

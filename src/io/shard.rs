@@ -9,7 +9,7 @@ use std::sync::{Arc, Mutex};
 
 use safetensors::tensor::{Metadata, TensorInfo};
 
-use super::elements::decoder;
+use super::elements::loaded_type;
 use super::{MAX_JSON_BYTES, invalid, unreadable};
 use crate::{Device, Result, Tensor, lock};
 
@@ -67,8 +67,9 @@ impl Shard {
         device: &Device,
         name: &str,
         info: &TensorInfo,
+        widened: bool,
     ) -> Result<Tensor> {
-        let Some((dtype, decode)) = decoder(info.dtype) else {
+        let Some((dtype, convert)) = loaded_type(info.dtype, widened) else {
             let problem = format!("`{name}` is {}, which is not supported", info.dtype);
             return Err(invalid(&self.path, problem));
         };
@@ -79,11 +80,10 @@ impl Shard {
         let (shard, name, stored) = (self.clone(), name.to_owned(), info.clone());
         let width = info.dtype.bitsize() / 8;
         let loader = move |start: usize, out: &mut [u8]| {
-            let mut words = vec![0; out.len() / 4];
-            let mut bytes = vec![0; words.len() * width];
+            let Some(convert) = convert else { return shard.read(&stored, start * width, out) };
+            let mut bytes = vec![0; out.len() / dtype.bytes() as usize * width];
             shard.read(&stored, start * width, &mut bytes)?;
-            decode(&bytes, &mut words)
-                .map(|()| out.copy_from_slice(bytemuck::cast_slice(&words)))
+            convert(&bytes, out)
                 .ok_or_else(|| invalid(&shard.path, format_args!("`{name}` does not fit in i32")))
         };
         Ok(Tensor::from_loader(device, &info.shape, dtype, loader))

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use crate::nn::{Dropout, KvCache};
-use crate::{Attention, Tensor};
+use crate::{Attention, Tensor, scope};
 
 /// The positions of `tokens`, which follow those in the cache.
 #[track_caller]
@@ -29,5 +29,5 @@ pub fn attend(projected: [Tensor; 3], dropout: &Dropout, past: Past) -> Tensor {
 }
 
 pub fn cross_entropy(logits: &Tensor, targets: &Tensor) -> Tensor {
-    logits.flatten(0, 1).cross_entropy(&targets.flatten(0, 1))
+    scope("loss", || logits.flatten(0, 1).cross_entropy(&targets.flatten(0, 1)))
 }

@@ -6,7 +6,7 @@ use super::config::{Fields, check_divides, check_fractions, check_sizes};
 use super::decoder::{self, Past};
 use crate::io::Safetensors;
 use crate::nn::{Dropout, Embedding, Init, KvCache, LayerNorm, Linear};
-use crate::{Device, Result, Tensor, module};
+use crate::{Device, Result, Tensor, module, scope};
 
 /// The settings of a [`Gpt2`], named as in `config.json`.
 #[derive(Clone, Debug)]
@@ -184,15 +184,16 @@ impl Gpt2 {
             }
             None => wpe.weight.tensor().narrow(0, 0, positions.end),
         };
-        let mut x = drop.forward(&(wte.forward(tokens) + placed));
+        let mut x = scope("embedding", || drop.forward(&(wte.forward(tokens) + placed)));
         for (layer, block) in h.iter().enumerate() {
-            x = block.forward(&x, cache.as_deref_mut().map(|cache| (cache, layer)));
+            let past = cache.as_deref_mut().map(|cache| (cache, layer));
+            x = scope(format_args!("block {layer}"), || block.forward(&x, past));
         }
-        ln_f.forward(&x)
+        scope("head", || ln_f.forward(&x))
     }
 
     pub(super) fn logits(&self, hidden: &Tensor) -> Tensor {
-        self.lm_head.forward(hidden)
+        scope("head", || self.lm_head.forward(hidden))
     }
 }
 
@@ -241,8 +242,9 @@ impl Block {
     }
 
     fn forward(&self, x: &Tensor, past: Past) -> Tensor {
-        let x = x + self.dropout.forward(&self.attn.forward(&self.ln_1.forward(x), past));
-        &x + self.dropout.forward(&self.mlp.forward(&self.ln_2.forward(&x)))
+        let Self { ln_1, attn, ln_2, mlp, dropout } = self;
+        let x = scope("attention", || x + dropout.forward(&attn.forward(&ln_1.forward(x), past)));
+        scope("mlp", || &x + dropout.forward(&mlp.forward(&ln_2.forward(&x))))
     }
 }
 

@@ -6,7 +6,7 @@ use super::config::Fields;
 use super::{Gpt2, Gpt2Config, Llama, LlamaConfig};
 use crate::io::Safetensors;
 use crate::nn::{KvCache, Module, Visitor};
-use crate::{Device, Result, Tensor};
+use crate::{DType, Device, Result, Tensor};
 
 /// A model that predicts the next token, of whichever architecture its `config.json` names.
 ///
@@ -114,7 +114,7 @@ impl LanguageModel {
     }
 
     /// Adds tokens `[batch, length]` to the cache, and computes the logits of the one that follows
-    /// them, `[batch, vocab_size]`. Call [`eval`](Module::eval) first, to turn dropout off.
+    /// them, `f32[batch, vocab_size]`. Call [`eval`](Module::eval) first, to turn dropout off.
     ///
     /// # Errors
     /// Those of [`KvCache::commit`].
@@ -124,6 +124,6 @@ impl LanguageModel {
     pub fn next_logits(&self, tokens: &Tensor, cache: &mut KvCache) -> Result<Tensor> {
         let logits =
             each!(self, model => model.logits(&model.hidden(tokens, Some(cache)).select(1, -1)));
-        cache.commit(&logits)
+        cache.commit(&logits.cast(DType::F32))
     }
 }

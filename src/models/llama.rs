@@ -7,7 +7,7 @@ use super::decoder::{self, Past};
 use super::rotary::{Rotary, Rotation};
 use crate::io::Safetensors;
 use crate::nn::{Dropout, Embedding, Init, KvCache, Linear, RmsNorm};
-use crate::{Device, Result, Tensor, module};
+use crate::{Device, Result, Tensor, module, scope};
 
 /// The settings of a [`Llama`], named as in `config.json`.
 #[derive(Clone, Debug)]
@@ -192,15 +192,16 @@ impl Llama {
         let positions =
             decoder::positions(tokens, cache.as_deref(), config.max_position_embeddings);
         let rotation = config.rotary.at(tokens.device(), positions, config.head_dim);
-        let mut x = model.embed_tokens.forward(tokens);
+        let mut x = scope("embedding", || model.embed_tokens.forward(tokens));
         for (layer, block) in model.layers.iter().enumerate() {
-            x = block.forward(&x, &rotation, cache.as_deref_mut().map(|cache| (cache, layer)));
+            let past = cache.as_deref_mut().map(|cache| (cache, layer));
+            x = scope(format_args!("block {layer}"), || block.forward(&x, &rotation, past));
         }
-        model.norm.forward(&x)
+        scope("head", || model.norm.forward(&x))
     }
 
     pub(super) fn logits(&self, hidden: &Tensor) -> Tensor {
-        self.lm_head.forward(hidden)
+        scope("head", || self.lm_head.forward(hidden))
     }
 }
 
@@ -234,8 +235,10 @@ impl Block {
     }
 
     fn forward(&self, x: &Tensor, rotation: &Rotation, past: Past) -> Tensor {
-        let x = x + self.self_attn.forward(&self.input_layernorm.forward(x), rotation, past);
-        &x + self.mlp.forward(&self.post_attention_layernorm.forward(&x))
+        let x = scope("attention", || {
+            x + self.self_attn.forward(&self.input_layernorm.forward(x), rotation, past)
+        });
+        scope("mlp", || &x + self.mlp.forward(&self.post_attention_layernorm.forward(&x)))
     }
 }
 

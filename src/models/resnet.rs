@@ -5,7 +5,7 @@ use serde_json::json;
 use super::config::{Fields, check_sizes};
 use crate::io::Safetensors;
 use crate::nn::{BatchNorm, Conv2d, Fan, Init, Linear};
-use crate::{Conv, Device, Pool, Result, Tensor, module};
+use crate::{Conv, Device, Pool, Result, Tensor, module, scope};
 
 /// Each architecture, with the blocks in its four stages and whether they are bottlenecks.
 const ARCHITECTURES: [(&str, [usize; 4], bool); 5] = [
@@ -109,16 +109,19 @@ impl ResNet {
 
     /// Maps images `[batch, in_chans, height, width]` to logits `[batch, num_classes]`.
     pub fn forward(&self, images: &Tensor) -> Tensor {
-        self.fc.forward(&self.features(images))
+        let features = self.features(images);
+        scope("head", || self.fc.forward(&features))
     }
 
     /// Maps images to what the classifier sees, `[batch, channels]`.
     pub fn features(&self, images: &Tensor) -> Tensor {
-        let mut x = self.bn1.forward(&self.conv1.forward(images)).relu();
-        x = x.max_pool2d(Pool::new(3).stride(2).padding(1));
-        for stage in [&self.layer1, &self.layer2, &self.layer3, &self.layer4] {
-            for block in stage {
-                x = block.forward(&x);
+        let mut x = scope("stem", || {
+            let x = self.bn1.forward(&self.conv1.forward(images)).relu();
+            x.max_pool2d(Pool::new(3).stride(2).padding(1))
+        });
+        for (stage, blocks) in (1..).zip([&self.layer1, &self.layer2, &self.layer3, &self.layer4]) {
+            for (position, block) in blocks.iter().enumerate() {
+                x = scope(format_args!("stage {stage}/block {position}"), || block.forward(&x));
             }
         }
         x.mean([2, 3])

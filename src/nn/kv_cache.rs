@@ -75,8 +75,9 @@ impl KvCache {
         let source = offsets.clamp(0, length as i32 - 1);
         let is_new = offsets.eq(&source).unsqueeze(1);
         let Layer { stored, next } = &mut self.layers[layer];
-        let keys = is_new.where_cond(keys.index_select(-2, &source), &stored[0]);
-        let values = is_new.where_cond(values.index_select(-2, &source), &stored[1]);
+        let [keys, values] = [(keys, &stored[0]), (values, &stored[1])].map(|(new, old)| {
+            is_new.where_cond(new.index_select(-2, &source), old).cast(old.tensor().dtype())
+        });
         let visible = offsets.le(Tensor::arange(device, 0..length as i32).unsqueeze(1));
         let mixed = queries.attention(&keys, &values, Attention::new().mask(&visible));
         (*next, self.arriving) = (Some([keys, values]), length);

@@ -67,6 +67,8 @@ impl LoraConfig {
 pub struct Lora {
     config: LoraConfig,
     pub(crate) layers: Vec<(String, Linear)>,
+    /// The targets in one form, however they were given: bare names if those suffice, else paths.
+    pub(crate) targets: BTreeSet<String>,
 }
 
 impl Module for Lora {
@@ -100,7 +102,7 @@ impl Lora {
     /// Finds the targets, and changes nothing.
     pub(crate) fn select(model: &(impl Module + ?Sized), config: LoraConfig) -> Result<Self> {
         config.validate()?;
-        let mut layers: Vec<(String, Linear)> = (parts(model).into_iter())
+        let layers: Vec<(String, Linear)> = (parts(model).into_iter())
             .filter_map(|(path, part)| match part {
                 Part::Linear(layer) => Some((path, layer)),
                 _ => None,
@@ -114,17 +116,19 @@ impl Lora {
         }
         let is_known = |target: &str| layers.iter().any(|(path, _)| ends_with(path, target));
         if let Some(target) = config.targets.iter().find(|target| !is_known(target)) {
-            let names: BTreeSet<&str> =
-                layers.iter().filter_map(|(path, _)| path.rsplit('.').next()).collect();
             return Err(Error::invalid(format!(
                 "the model has no linear layer `{target}` to adapt; it has {}",
-                Vec::from_iter(names).join(", ")
+                Vec::from_iter(bare_names(&layers)).join(", ")
             )));
         }
-        if !config.targets.is_empty() {
-            layers.retain(|(path, _)| config.targets.iter().any(|target| ends_with(path, target)));
+        let is_target = |path: &str| config.targets.iter().any(|target| ends_with(path, target));
+        let (layers, others): (Vec<_>, Vec<_>) =
+            layers.into_iter().partition(|(path, _)| config.targets.is_empty() || is_target(path));
+        let mut targets = bare_names(&layers);
+        if !targets.is_disjoint(&bare_names(&others)) {
+            targets = layers.iter().map(|(path, _)| path.clone()).collect();
         }
-        Ok(Self { config, layers })
+        Ok(Self { config, layers, targets })
     }
 
     pub(crate) fn install(&self, model: &(impl Module + ?Sized)) {
@@ -133,6 +137,10 @@ impl Lora {
             layer.adapter.get_or_init(|| Adapter::new(layer, &self.config));
         }
     }
+}
+
+fn bare_names(layers: &[(String, Linear)]) -> BTreeSet<String> {
+    layers.iter().filter_map(|(path, _)| path.rsplit('.').next()).map(str::to_owned).collect()
 }
 
 fn ends_with(path: &str, target: &str) -> bool {

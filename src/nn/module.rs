@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use rustc_hash::FxHashSet;
 
 use super::Linear;
-use crate::Param;
+use crate::{DType, Param};
 
 /// Something that has parameters. [`module!`](crate::module) implements it for a struct.
 pub trait Module {
@@ -34,9 +34,15 @@ pub trait Module {
         weights(self).for_each(|param| param.set_trainable(false));
     }
 
-    /// Lets every parameter train again. Buffers, such as running statistics, stay frozen.
+    /// Lets every parameter train again. One that was loaded in 16 bits becomes `f32`, where small
+    /// updates are not rounded away. Buffers, such as running statistics, stay frozen.
     fn unfreeze(&self) {
-        weights(self).for_each(|param| param.set_trainable(true));
+        for param in weights(self).filter(|param| !param.is_trainable()) {
+            if matches!(param.tensor().dtype(), DType::BF16 | DType::F16) {
+                param.set(param.tensor().cast(DType::F32));
+            }
+            param.set_trainable(true);
+        }
     }
 
     /// Turns on dropout and batch statistics. Layers start in this mode.

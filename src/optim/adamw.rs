@@ -72,6 +72,6 @@ impl sealed::Rule for AdamWRule {
         let square = second.tensor() * beta2 + gradient.square() * (1.0 - beta2);
         let change = &mean * (lr * unbias1) / (square.sqrt() * unbias2.sqrt() + self.eps);
         let weight = param.tensor() * (1.0 - lr * decay) - change;
-        step.update(first, mean).update(second, square).update(param, weight)
+        tracked.assign(step.update(first, mean).update(second, square), &weight)
     }
 }

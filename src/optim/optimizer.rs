@@ -1,9 +1,13 @@
 //! What all optimizers share: steps, accumulation and clipping.
 
+use super::Schedule;
+use super::group::Overrides;
 use crate::nn::Module;
 use crate::runtime::Origin;
 use crate::tensor::{gradients, running_updates};
-use crate::{Error, ErrorKind, Hint, Offload, Outputs, Param, Plan, Result, Role, Step, Tensor};
+use crate::{
+    DType, Error, ErrorKind, Hint, Offload, Outputs, Param, Plan, Result, Role, Step, Tensor,
+};
 
 /// How a gradient changes a parameter. For a rule of your own, build a [`Step`].
 pub trait Rule: sealed::Rule {}
@@ -28,11 +32,20 @@ pub(super) mod sealed {
 /// A parameter and what is kept for it. None of that takes memory until a step uses it.
 #[derive(Debug)]
 pub struct Tracked {
+    pub(super) path: String,
     pub(super) param: Param,
+    pub(super) own: Overrides,
     pub(super) state: Vec<Param>,
     pub(super) steps: u64,
-    accumulated: Param,
-    is_accumulating: bool,
+    pub(super) accumulated: Param,
+    pub(super) is_accumulating: bool,
+}
+
+impl Tracked {
+    /// Adds the parameter's update to a step. Arithmetic gives `f32`, whatever the parameter's type.
+    pub(super) fn assign(&self, step: Step, weight: &Tensor) -> Step {
+        step.update(&self.param, weight.cast(self.param.tensor().dtype()))
+    }
 }
 
 /// Trains a module's parameters by a [`Rule`].
@@ -42,8 +55,10 @@ pub struct Optimizer<R> {
     pub(super) rule: R,
     lr: f64,
     weight_decay: f64,
+    schedule: Schedule,
     max_norm: Option<f64>,
-    tracked: Vec<Tracked>,
+    pub(super) steps: u64,
+    pub(super) tracked: Vec<Tracked>,
 }
 
 /// A step, and the positions of the parameters that it concerns.
@@ -59,7 +74,7 @@ impl<R: Rule> Optimizer<R> {
     pub(super) fn with_rule(model: &(impl Module + ?Sized), rule: R) -> Self {
         let track = |(name, param): (String, Param)| {
             let zeros = |suffix: &str, role: Role| {
-                let zeros = Param::with_role(param.tensor().zeros_like(), role);
+                let zeros = Param::with_role(param.tensor().cast(DType::F32).zeros_like(), role);
                 zeros.name_once(format!("{name}.{suffix}").trim_start_matches('.'));
                 zeros
             };
@@ -68,11 +83,13 @@ impl<R: Rule> Optimizer<R> {
             if !name.is_empty() {
                 param.name_once(&name);
             }
-            Tracked { param, state, steps: 0, accumulated, is_accumulating: false }
+            let own = Overrides::default();
+            Tracked { path: name, param, own, state, steps: 0, accumulated, is_accumulating: false }
         };
         let tracked =
             Origin::caller().pin(|| model.named_params().into_iter().map(track).collect());
-        Self { rule, lr: 1e-3, weight_decay: 0.0, max_norm: None, tracked }
+        let schedule = Schedule::constant();
+        Self { rule, lr: 1e-3, weight_decay: 0.0, schedule, max_norm: None, steps: 0, tracked }
     }
 
     /// Sets the learning rate.
@@ -86,7 +103,23 @@ impl<R: Rule> Optimizer<R> {
         self.lr = lr;
     }
 
-    /// Sets the weight decay, which applies to every parameter.
+    /// Scales every learning rate by a schedule.
+    pub fn schedule(mut self, schedule: Schedule) -> Self {
+        self.schedule = schedule;
+        self
+    }
+
+    /// How many updates it has made.
+    pub fn steps(&self) -> u64 {
+        self.steps
+    }
+
+    /// The learning rate of the next update, for parameters outside any [group](Self::group).
+    pub fn next_lr(&self) -> f64 {
+        self.lr * self.schedule.factor(self.steps)
+    }
+
+    /// Sets the weight decay of every parameter whose [group](Self::group) has none of its own.
     pub fn weight_decay(mut self, weight_decay: f64) -> Self {
         self.weight_decay = weight_decay;
         self
@@ -201,9 +234,11 @@ impl<R: Rule> Optimizer<R> {
                 .await
                 .map_err(|error| self.explain(error, !applies))?;
             outputs.tensors().clone_from_slice(&values);
+            self.steps = self.steps.saturating_add(applies.into());
             for position in concerned {
                 let tracked = &mut self.tracked[position];
-                tracked.steps += u64::from(applies && tracked.param.is_trainable());
+                let is_updated = applies && tracked.param.is_trainable();
+                tracked.steps = tracked.steps.saturating_add(is_updated.into());
                 tracked.is_accumulating = !applies;
             }
             Ok(outputs)
@@ -315,12 +350,10 @@ impl<R: Rule> Optimizer<R> {
             gradients.iter_mut().for_each(|(_, gradient)| *gradient = &*gradient * &scale);
         }
         for (position, gradient) in &gradients {
-            step = self.rule.update(
-                step,
-                &self.tracked[*position],
-                gradient,
-                [self.lr, self.weight_decay],
-            );
+            let tracked = &self.tracked[*position];
+            let lr = tracked.own.lr.unwrap_or(self.lr) * self.schedule.factor(self.steps);
+            let decay = tracked.own.weight_decay.unwrap_or(self.weight_decay);
+            step = self.rule.update(step, tracked, gradient, [lr, decay]);
         }
         Work { step, concerned, applies: true }
     }

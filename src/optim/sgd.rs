@@ -49,6 +49,6 @@ impl sealed::Rule for SgdRule {
             direction = velocity.tensor() * self.momentum + direction;
             step = step.update(velocity, direction.clone());
         }
-        step.update(&tracked.param, weight - direction * lr)
+        tracked.assign(step, &(weight - direction * lr))
     }
 }

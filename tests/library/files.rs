@@ -4,20 +4,21 @@ use std::path::Path;
 
 use serde_json::json;
 use tightrope::io::Safetensors;
-use tightrope::nn::Linear;
-use tightrope::{Device, ErrorKind};
+use tightrope::nn::{BatchNorm, Linear, Module};
+use tightrope::optim::AdamW;
+use tightrope::{DType, Device, ErrorKind, Offload, Tensor};
 
 use crate::support::*;
 
 /// A name, a type, a shape and the bytes.
-pub type Entry = (String, &'static str, Vec<usize>, Vec<u8>);
+type Entry = (String, &'static str, Vec<usize>, Vec<u8>);
 
-pub fn f32_entry(name: &str, shape: &[usize], data: &[f32]) -> Entry {
+fn f32_entry(name: &str, shape: &[usize], data: &[f32]) -> Entry {
     (name.into(), "F32", shape.to_vec(), data.iter().flat_map(|x| x.to_le_bytes()).collect())
 }
 
 /// Writes a file whose header has an odd length, so that none of its data is aligned.
-pub fn write_safetensors(path: &Path, entries: &[Entry]) {
+fn write_safetensors(path: &Path, entries: &[Entry]) {
     let (mut header, mut data) = (serde_json::Map::new(), Vec::<u8>::new());
     for (name, dtype, shape, bytes) in entries {
         let offsets = [data.len(), data.len() + bytes.len()];
@@ -60,7 +61,7 @@ fn misaligned_scalar_empty_and_narrow_tensors_load_exactly() {
             ("brain", &[2.5]),
         ];
         for (name, data) in expected {
-            assert_eq!(values(&load(name).unwrap()), data, "{name}");
+            assert_eq!(values(&load(name).unwrap().cast(DType::F32)), data, "{name}");
         }
         assert_eq!(load("empty").unwrap().shape(), [0, 3]);
         assert_eq!(load("count").unwrap().item::<i32>().unwrap(), -5);
@@ -94,4 +95,152 @@ fn weights_that_do_not_fit_the_model_change_none_of_it() {
     assert!(message("").ends_with("`bias` is f32[2], but the model needs f32[1]"));
     assert!(message("head.").ends_with("there is no tensor `head.weight`"));
     assert_ne!(values(&layer.weight.tensor()), [7.0]);
+}
+
+#[test]
+fn saved_tensors_of_every_type_come_back_exactly() {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    for device in devices() {
+        let counts = Tensor::arange(&device, -300..301);
+        let tensors = [
+            ("flags", counts.gt(7)),
+            ("floats", (&counts / 7.0).reshape([601, 1]).t()),
+            ("brain", counts.cast(DType::BF16)),
+            ("half", counts.cast(DType::F16)),
+            ("counts", counts),
+            ("scalar", Tensor::scalar(&device, f32::NEG_INFINITY)),
+            ("empty", Tensor::zeros(&device, [0, 3])),
+        ];
+        let named = tensors.clone().map(|(name, tensor)| (name.to_owned(), tensor));
+        Safetensors::save(file.path(), named, &[("note", "é")]).unwrap();
+        let saved = Safetensors::open(file.path()).unwrap();
+        assert_eq!(saved.metadata("note"), Some("é"));
+        for (name, tensor) in tensors {
+            let loaded = saved.tensor(&device, name).unwrap();
+            assert_eq!((loaded.shape(), loaded.dtype()), (tensor.shape(), tensor.dtype()));
+            assert_eq!(values(&(loaded * 1.0)), values(&(tensor * 1.0)), "{name}");
+        }
+    }
+}
+
+#[test]
+fn tied_weights_survive_a_save_and_a_load() {
+    let (device, file) = (Device::cpu(), tempfile::NamedTempFile::new().unwrap());
+    let tied = || {
+        let first = Linear::new(&device, 2, 1).without_bias();
+        [Linear::from_weight(first.weight.clone()), first]
+    };
+    let (saved, loaded) = (tied(), tied());
+    let load = || Safetensors::open(file.path())?.load_into(&loaded, "");
+    Safetensors::save_module(file.path(), &saved).and_then(|()| load()).unwrap();
+    assert_eq!(Safetensors::open(file.path()).unwrap().names(), ["0.weight"]);
+    assert_eq!(values(&loaded[1].weight.tensor()), values(&saved[0].weight.tensor()));
+    assert_eq!(loaded.params().len(), 1);
+
+    let entry = |name, last| f32_entry(name, &[1, 2], &[1.0, last]);
+    for entries in
+        [&[entry("1.weight", 2.0)][..], &[entry("0.weight", 2.0), entry("1.weight", 2.0)]]
+    {
+        write_safetensors(file.path(), entries);
+        load().unwrap();
+        assert_eq!(values(&loaded[0].weight.tensor()), [1.0, 2.0]);
+    }
+    write_safetensors(file.path(), &[entry("0.weight", 2.0), entry("1.weight", 3.0)]);
+    assert!(load().unwrap_err().to_string().contains("differ, but the model ties them"));
+}
+
+#[test]
+fn saving_takes_none_of_the_budget_and_may_replace_the_file_it_reads() {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    for &kind in kinds() {
+        let device = offloading(kind, Offload::Disk, 16 << 10);
+        let layer = Linear::new(&device, 100, 100);
+        let expected = values(&layer.weight.tensor());
+        values(&layer.forward(&Tensor::ones(&device, [1, 100])));
+        for _ in 0..2 {
+            let allocations = device.counters().allocations;
+            Safetensors::save_module(file.path(), &layer).unwrap();
+            assert_eq!(device.counters().allocations, allocations);
+            Safetensors::open(file.path()).unwrap().load_into(&layer, "").unwrap();
+        }
+        assert_eq!(values(&layer.weight.tensor()), expected);
+    }
+}
+
+#[test]
+fn a_save_that_fails_leaves_the_old_file_and_nothing_else() {
+    let (device, folder) = (Device::cpu(), tempfile::tempdir().unwrap());
+    let path = folder.path().join("weights");
+    std::fs::write(&path, "old").unwrap();
+    let good = Tensor::ones(&device, [2]);
+    let bad = good.index_select(0, &integers(&device, &[5], [1]));
+    for (name, tensor, cause) in [("b", bad, "out of range"), ("a", good.clone(), "used twice")] {
+        let error =
+            Safetensors::save(&path, [("a".into(), good.clone()), (name.into(), tensor)], &[]);
+        assert!(error.unwrap_err().to_string().contains(cause));
+        assert_eq!(std::fs::read(&path).unwrap(), b"old");
+        assert_eq!(std::fs::read_dir(folder.path()).unwrap().count(), 1);
+    }
+}
+
+#[test]
+fn shards_are_found_by_their_index_and_only_beside_it() {
+    let folder = tempfile::tempdir().unwrap();
+    for (file, name, value) in [("1", "a", 1.0), ("2", "b", 2.0), ("3", "a", 3.0)] {
+        write_safetensors(&folder.path().join(file), &[f32_entry(name, &[], &[value])]);
+    }
+    let open = |second: &str| {
+        let index = folder.path().join("model.safetensors.index.json");
+        std::fs::write(&index, json!({ "weight_map": { "a": "1", "b": second } }).to_string())
+            .unwrap();
+        Safetensors::open(index)
+    };
+    let weights = open("2").unwrap();
+    assert_eq!(
+        ["a", "b"].map(|name| values(&weights.tensor(&Device::cpu(), name).unwrap())[0]),
+        [1.0, 2.0]
+    );
+    let absolute = folder.path().join("2");
+    for (second, cause) in [
+        ("1", "`b` is not in 1"),
+        ("3", "`a` is in two shards"),
+        ("4", "cannot read"),
+        ("../2", "is not a file beside the index"),
+        ("..\\2", "is not a file beside the index"),
+        (absolute.to_str().unwrap(), "is not a file beside the index"),
+    ] {
+        assert!(open(second).unwrap_err().to_string().contains(cause), "{second}");
+    }
+}
+
+#[test]
+fn only_frozen_weights_stay_in_16_bits() {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    for (device, dtype) in devices().zip([DType::BF16, DType::F16].into_iter().cycle()) {
+        let model = (Linear::new(&device, 3, 3), BatchNorm::new(&device, 3));
+        let narrowed = model
+            .named_params()
+            .into_iter()
+            .map(|(name, param)| (name, param.tensor().cast(dtype)));
+        Safetensors::save(file.path(), narrowed, &[]).unwrap();
+        let x = Tensor::arange(&device, 0..6).reshape([2, 3]).sin();
+        let loss = || model.1.forward(&model.0.forward(&x)).exp().sum(..);
+        let dtypes =
+            || model.params().iter().map(|param| param.tensor().dtype()).collect::<Vec<_>>();
+
+        let weights = Safetensors::open(file.path()).unwrap();
+        weights.load_into(&model, "").unwrap();
+        let expected = values(&loss());
+        assert_eq!(dtypes(), [DType::F32; 6]);
+        model.freeze();
+        weights.load_into(&model, "").unwrap();
+        assert_eq!(dtypes(), [dtype, dtype, dtype, dtype, DType::F32, DType::F32]);
+        assert_close(&values(&loss()), &expected, 1e-6);
+
+        model.0.unfreeze();
+        model.1.bias.set_trainable(true);
+        assert_close(&values(&AdamW::new(&model).lr(0.5).step(loss).unwrap()), &expected, 1e-6);
+        assert_eq!(dtypes()[..4], [DType::F32, DType::F32, dtype, dtype]);
+        assert_eq!(values(&model.1.bias.tensor().cast(DType::F32)), [-0.5; 3]);
+    }
 }

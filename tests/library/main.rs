@@ -14,6 +14,8 @@ mod graph;
 mod ledger;
 mod memory;
 mod mistakes;
+mod models;
+mod nn;
 mod offload;
 mod operators;
 mod optimizers;

@@ -1,7 +1,8 @@
-//! SGD, accumulation, clipping, and the layers with state.
+//! SGD, accumulation, clipping, groups, schedules, saved state, and the layers with state.
 
+use tightrope::io::Safetensors;
 use tightrope::nn::{BatchNorm, Conv2d, Linear, Module};
-use tightrope::optim::{AdamW, Sgd};
+use tightrope::optim::{AdamW, Group, Schedule, Sgd};
 use tightrope::{Conv, Device, DeviceKind, ErrorKind, Offload, Param, Tensor, checkpoint};
 
 use crate::support::*;
@@ -141,4 +142,79 @@ fn a_convolution_layer_applies_its_options_and_bias() {
         values(&layer.forward(&Tensor::ones(&device, [1, 4, 2, 4]))),
         [9.0, 9.0, 10.0, 10.0]
     );
+}
+
+#[test]
+fn groups_have_their_own_rates_and_a_schedule_scales_them_all() {
+    let device = Device::cpu();
+    let params = [(); 3].map(|()| Param::new(Tensor::ones(&device, [])));
+    let mut optimizer = Sgd::new(&params)
+        .lr(0.1)
+        .weight_decay(1.0)
+        .schedule(Schedule::constant().warmup(2))
+        .group(Group::of(&params[1..]).lr(0.2))
+        .group(Group::matching(&params, |path, _| path == "2").weight_decay(0.0));
+    for (lr, expected) in [(0.0, [1.0; 3]), (0.05, [0.9, 0.8, 0.9]), (0.1, [0.71, 0.44, 0.7])] {
+        assert_eq!(optimizer.next_lr(), lr);
+        optimizer.step(|| params[0].tensor() + &params[1] + &params[2]).map(drop).unwrap();
+        assert_close(&params.each_ref().map(|param| values(&param.tensor())[0]), &expected, 1e-6);
+    }
+    assert_eq!(device.counters().plans, 2, "the initial values and the step");
+    let stranger = Param::new(Tensor::ones(&device, []));
+    crate::mistakes::assert_panics("none of the optimizer's", || {
+        Sgd::new(&params).group(Group::of(&stranger))
+    });
+}
+
+#[test]
+fn schedules_fall_to_their_floor_and_stay_there() {
+    for (schedule, expected) in [
+        (Schedule::cosine(8).warmup(2), [0.0, 1.0, 0.75, 0.0, 0.0]),
+        (Schedule::linear(8).floor(0.2), [1.0, 0.8, 0.6, 0.2, 0.2]),
+        (Schedule::cosine(2).warmup(4), [0.0, 0.5, 1.0, 0.0, 0.0]),
+    ] {
+        assert_close(&[0, 2, 4, 8, 99].map(|step| schedule.factor(step) as f32), &expected, 1e-6);
+    }
+}
+
+#[test]
+fn training_resumes_from_files_in_the_middle_of_an_accumulation() {
+    let folder = tempfile::tempdir().unwrap();
+    let [weights, state] = ["weights", "state"].map(|name| folder.path().join(name));
+    let start = |device: &Device| {
+        let layers = layers(device);
+        let optimizer = AdamW::new(&layers).lr(0.01).eps(1e-4).schedule(Schedule::cosine(4));
+        (layers, optimizer)
+    };
+    let finish = |layers: &[Linear], mut optimizer: AdamW| {
+        optimizer.step(|| loss(layers, 8, 8)).map(drop).unwrap();
+        layers.params().iter().flat_map(|param| values(&param.tensor())).collect::<Vec<_>>()
+    };
+    let (model, mut optimizer) = start(&Device::cpu());
+    optimizer.step(|| loss(&model[..3], 0, 8)).map(drop).unwrap();
+    optimizer.accumulate(|| loss(&model[2..], 4, 8)).map(drop).unwrap();
+    Safetensors::save_module(&weights, &model).and(optimizer.save(&state)).unwrap();
+    let expected = finish(&model, optimizer);
+
+    let others = kinds().iter().map(|&kind| (offloading(kind, Offload::Host, 20 << 10), 1e-4));
+    for (device, tolerance) in others.chain([(Device::cpu(), 0.0)]) {
+        let (model, mut optimizer) = start(&device);
+        Safetensors::open(&weights)
+            .unwrap()
+            .load_into(&model, "")
+            .and(optimizer.load(&state))
+            .unwrap();
+        assert_eq!(mismatch(&finish(&model, optimizer), &expected, tolerance, 0.0), None);
+    }
+
+    let future = folder.path().join("future");
+    Safetensors::save(&future, [], &[("tightrope.optimizer.version", "2")]).unwrap();
+    for (error, cause) in [
+        (Sgd::new(&model).load(&state), "exp_avg"),
+        (AdamW::new(&model[..2]).load(&state), "which the model lacks"),
+        (AdamW::new(&model).load(&weights), "not an optimizer's state"),
+        (AdamW::new(&model).load(&future), "of version 2"),
+    ] {
+        assert!(error.unwrap_err().to_string().contains(cause), "{cause}");
+    }
 }

@@ -1,0 +1,57 @@
+//! Says how far a long read has come.
+
+use std::time::{Duration, Instant};
+
+use tightrope::Bytes;
+
+use crate::output::Output;
+
+/// The wait for the first report. Each later wait is twice as long, up to `LONGEST_WAIT`.
+const FIRST_WAIT: Duration = Duration::from_secs(1);
+const LONGEST_WAIT: Duration = Duration::from_secs(15);
+
+pub struct Progress {
+    name: String,
+    /// A pipe has none.
+    total: Option<u64>,
+    done: u64,
+    reported: Instant,
+    wait: Duration,
+    output: Output,
+}
+
+impl Progress {
+    pub fn new(name: String, total: Option<u64>, output: Output) -> Self {
+        Self { name, total, done: 0, reported: Instant::now(), wait: FIRST_WAIT, output }
+    }
+
+    pub fn advance(&mut self, bytes: usize) {
+        self.done += bytes as u64;
+        if self.reported.elapsed() >= self.wait {
+            (self.reported, self.wait) = (Instant::now(), LONGEST_WAIT.min(2 * self.wait));
+            self.output.note(self.line());
+        }
+    }
+
+    fn line(&self) -> String {
+        let share = |total| format!(" of {} ({}%)", Bytes::new(total), 100 * self.done / total);
+        let share = self.total.filter(|&total| total > 0).map_or(String::new(), share);
+        format!("tokenizing {}: {}{share}", self.name, Bytes::new(self.done))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_file_has_a_share_and_a_pipe_has_none() {
+        for (total, line) in
+            [(Some(4096), "tokenizing a: 1 KiB of 4 KiB (25%)"), (None, "tokenizing a: 1 KiB")]
+        {
+            let mut progress = Progress::new("a".into(), total, Output { json: false });
+            progress.advance(1024);
+            assert_eq!(progress.line(), line);
+        }
+    }
+}

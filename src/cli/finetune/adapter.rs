@@ -1,0 +1,63 @@
+//! The options of LoRA.
+
+use clap::Args;
+use tightrope::Result;
+use tightrope::models::LanguageModel;
+use tightrope::nn::{Lora, LoraConfig};
+
+use crate::{invalid, options};
+
+#[derive(Args)]
+pub struct AdapterOptions {
+    /// Freeze the model, and train low-rank adapters of this rank
+    #[arg(long, value_name = "RANK", value_parser = options::positive)]
+    pub lora: Option<usize>,
+
+    /// Adapters are scaled by alpha over the rank [default: twice the rank]
+    #[arg(long, value_name = "ALPHA", requires = "lora", value_parser = options::norm)]
+    lora_alpha: Option<f64>,
+
+    /// The dropout on an adapter's input [default: 0]
+    #[arg(long, value_name = "P", requires = "lora", value_parser = options::probability)]
+    lora_dropout: Option<f64>,
+
+    /// The layers to adapt, such as q_proj,v_proj [default: every linear layer of the blocks]
+    #[arg(long, value_name = "NAMES", requires = "lora", value_delimiter = ',')]
+    lora_targets: Option<Vec<String>>,
+}
+
+impl AdapterOptions {
+    /// The adapter to train: the `saved` one, if it is as asked, or else a new one.
+    pub fn attach(&self, model: &LanguageModel, saved: Option<Lora>) -> Result<Option<Lora>> {
+        let Some(rank) = self.lora else { return Ok(saved) };
+        if let Some(saved) = saved {
+            return self.check(rank, saved.config()).map(|()| Some(saved));
+        }
+        let mut config = LoraConfig::new(rank).with_targets(model.projections().iter().copied());
+        config.alpha = self.lora_alpha.unwrap_or(config.alpha);
+        config.dropout = self.lora_dropout.unwrap_or(config.dropout);
+        config.targets = self.lora_targets.clone().unwrap_or(config.targets);
+        Lora::attach(model, config).map(Some)
+    }
+
+    fn check(&self, rank: usize, saved: &LoraConfig) -> Result<()> {
+        let names =
+            |target: &String, path: &String| format!(".{path}").ends_with(&format!(".{target}"));
+        let has_targets = self.lora_targets.as_ref().is_none_or(|targets| {
+            targets.iter().all(|target| saved.targets.iter().any(|path| names(target, path)))
+                && saved.targets.iter().all(|path| targets.iter().any(|target| names(target, path)))
+        });
+        let difference = if rank != saved.rank {
+            format!("--lora {}", saved.rank)
+        } else if self.lora_alpha.is_some_and(|alpha| alpha != saved.alpha) {
+            format!("--lora-alpha {}", saved.alpha)
+        } else if self.lora_dropout.is_some_and(|dropout| dropout != saved.dropout) {
+            format!("--lora-dropout {}", saved.dropout)
+        } else if !has_targets {
+            "other --lora-targets".into()
+        } else {
+            return Ok(());
+        };
+        Err(invalid(format!("the saved adapter has {difference}, which cannot be changed")))
+    }
+}

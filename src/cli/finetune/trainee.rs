@@ -1,0 +1,124 @@
+//! A model in training, with its adapter and optimizer.
+
+use tightrope::models::LanguageModel;
+use tightrope::nn::{Lora, Module};
+use tightrope::optim::AdamW;
+use tightrope::{Device, Result, Tensor};
+
+use super::settings::Settings;
+use crate::data::{Batch, Fingerprint};
+use crate::dry_run::StepPlan;
+use crate::options::Precision;
+
+pub struct Trainee {
+    pub device: Device,
+    pub model: LanguageModel,
+    pub adapter: Option<Lora>,
+    pub optimizer: AdamW,
+    accumulate: u64,
+    precision: Precision,
+}
+
+/// What a step did.
+#[derive(Default)]
+pub struct Outcome {
+    pub loss: f32,
+    pub tokens: usize,
+    pub planned_bytes: u64,
+}
+
+impl Trainee {
+    pub fn new(
+        device: &Device,
+        model: LanguageModel,
+        adapter: Option<Lora>,
+        settings: &Settings,
+    ) -> Self {
+        let optimizer = AdamW::new(&model)
+            .lr(settings.lr)
+            .weight_decay(settings.weight_decay)
+            .schedule(settings.schedule());
+        let optimizer = settings.clip.into_iter().fold(optimizer, AdamW::clip_norm);
+        Self {
+            device: device.clone(),
+            model,
+            adapter,
+            optimizer,
+            accumulate: settings.accumulate.get(),
+            precision: settings.precision,
+        }
+    }
+
+    /// How many numbers are trained, and how many there are.
+    pub fn sizes(&self) -> [usize; 2] {
+        let params = self.model.params();
+        [true, false].map(|only_trained| {
+            let counted = params.iter().filter(|param| param.is_trainable() || !only_trained);
+            counted.map(|param| param.tensor().numel()).sum()
+        })
+    }
+
+    /// Tells the frozen models under adapters apart by their norms and biases, which are quick to read.
+    pub fn base_fingerprint(&self) -> Result<Option<Fingerprint>> {
+        let mut fingerprint = Fingerprint::EMPTY;
+        let frozen = self.model.params().into_iter().filter(|param| !param.is_trainable());
+        for vector in frozen.map(|param| param.tensor()).filter(|tensor| tensor.rank() == 1) {
+            vector.read_bytes(|piece| {
+                fingerprint = piece.iter().fold(fingerprint, |sum, &byte| sum.and(byte.into()));
+                Ok(())
+            })?;
+        }
+        Ok(self.adapter.as_ref().map(|_| fingerprint))
+    }
+
+    pub fn plan(&self, shape: [usize; 2]) -> Result<StepPlan> {
+        let [inputs, targets] = [(); 2].map(|()| Tensor::from_fn(&self.device, shape, |_| 0));
+        self.plan_of(&self.share(&inputs, &targets))
+    }
+
+    /// Takes one step on `batches`, of which there are as many as it accumulates.
+    pub fn step(&mut self, batches: impl Iterator<Item = Result<Batch>>) -> Result<Outcome> {
+        let mut outcome = Outcome::default();
+        for batch in batches {
+            let Batch { inputs, targets, tokens } = batch?;
+            let share = self.share(&inputs, &targets);
+            outcome.planned_bytes =
+                outcome.planned_bytes.max(self.plan_of(&share)?.largest().peak_bytes());
+            let share = match self.accumulate {
+                1 => self.optimizer.step(|| share)?,
+                _ => self.optimizer.accumulate(|| share)?,
+            };
+            outcome.loss += share.item::<f32>()?;
+            outcome.tokens += tokens;
+        }
+        if self.accumulate > 1 {
+            self.optimizer.apply()?;
+        }
+        Ok(outcome)
+    }
+
+    /// The mean loss on a batch, without dropout.
+    pub fn evaluate(&self, batch: &Batch) -> Result<f32> {
+        self.model.eval();
+        let loss = self.loss(&batch.inputs, &batch.targets);
+        self.model.train();
+        loss.item()
+    }
+
+    fn loss(&self, inputs: &Tensor, targets: &Tensor) -> Tensor {
+        self.precision.apply(|| self.model.loss(inputs, targets))
+    }
+
+    /// One batch's share of a step's loss.
+    fn share(&self, inputs: &Tensor, targets: &Tensor) -> Tensor {
+        self.loss(inputs, targets) / self.accumulate as f64
+    }
+
+    fn plan_of(&self, share: &Tensor) -> Result<StepPlan> {
+        if self.accumulate == 1 {
+            return Ok(StepPlan(vec![(self.optimizer.plan(|| share.clone())?, 1)]));
+        }
+        let [accumulate, apply] = self.optimizer.plan_accumulation(|| share.clone())?;
+        Ok(StepPlan(vec![(accumulate, self.accumulate), (apply, 1)]))
+    }
+}

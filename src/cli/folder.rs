@@ -1,0 +1,134 @@
+//! A folder whose files are replaced together, so that it always holds one complete save.
+//!
+//! A save passes through three hidden subfolders, and each step between them is one rename:
+//!
+//! 1. It is written in `.writing`, which readers ignore.
+//! 2. As `.written` it is the save. Files of the last save that it lacks are removed.
+//! 3. As `.moving` it lies over the folder, and its files move up one by one.
+//!
+//! Swapping the folder itself would fail on a mount point, and take the user's own files with it.
+
+use std::fs::{self, File, TryLockError};
+use std::io;
+use std::path::{Path, PathBuf};
+
+use tightrope::Result;
+
+use crate::{invalid, unwritable};
+
+const WRITING: &str = ".writing";
+const WRITTEN: &str = ".written";
+const MOVING: &str = ".moving";
+const LOCK: &str = ".lock";
+
+/// Where a file of the last complete save is, however the process that made it ended.
+pub fn find(folder: &Path, file: &str) -> Option<PathBuf> {
+    let places = match folder.join(WRITTEN) {
+        written if written.is_dir() => vec![written],
+        _ => vec![folder.join(MOVING), folder.to_owned()],
+    };
+    places.into_iter().map(|place| place.join(file)).find(|path| path.is_file())
+}
+
+/// A folder that this process alone saves to.
+pub struct Folder {
+    path: PathBuf,
+    /// The files that a save replaces or removes. They arrive in this order.
+    files: Vec<&'static str>,
+    _lock: File,
+}
+
+impl Folder {
+    /// Fails if the folder holds anything, unless its files `may_be_replaced`.
+    pub fn claim(path: &Path, files: Vec<&'static str>, may_be_replaced: bool) -> Result<Self> {
+        let failed = |error| unwritable(path, error);
+        fs::create_dir_all(path).map_err(failed)?;
+        let is_work =
+            |entry: &fs::DirEntry| entry.file_name() != WRITING && entry.file_name() != LOCK;
+        if !may_be_replaced
+            && fs::read_dir(path).map_err(failed)?.flatten().any(|entry| is_work(&entry))
+        {
+            return Err(invalid(format!(
+                "{0} is not empty; continue its run with --resume {0}, choose another --out, or \
+                 replace the model in it with --overwrite",
+                path.display()
+            )));
+        }
+        let lock = File::create(path.join(LOCK)).map_err(failed)?;
+        // Any other failure means that the file system has no locks.
+        if let Err(TryLockError::WouldBlock) = lock.try_lock() {
+            return Err(invalid(format!("another run is saving to {}", path.display())));
+        }
+        let folder = Self { path: path.to_owned(), files, _lock: lock };
+        folder.recover().map_err(failed)?;
+        Ok(folder)
+    }
+
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
+    /// Replaces the save by the files that `write` puts in the folder that it is given.
+    pub fn save(&self, write: impl FnOnce(&Path) -> Result<()>) -> Result<()> {
+        let (writing, failed) = (self.path.join(WRITING), |error| unwritable(&self.path, error));
+        self.recover().and_then(|()| fs::create_dir(&writing)).map_err(failed)?;
+        let committed = write(&writing).and_then(|()| {
+            sync(&writing).and_then(|()| self.rename(WRITING, WRITTEN)).map_err(failed)
+        });
+        committed.and(self.recover().map_err(failed))
+    }
+
+    /// Takes a complete save the rest of its way, and clears away one that is not.
+    fn recover(&self) -> io::Result<()> {
+        let [written, moving] = [WRITTEN, MOVING].map(|name| self.path.join(name));
+        unless_absent(fs::remove_dir_all(self.path.join(WRITING)))?;
+        if written.is_dir() {
+            for file in self.files.iter().rev().filter(|file| !written.join(file).exists()) {
+                unless_absent(fs::remove_file(self.path.join(file)))?;
+            }
+            self.rename(WRITTEN, MOVING)?;
+        }
+        if moving.is_dir() {
+            for file in &self.files {
+                unless_absent(fs::rename(moving.join(file), self.path.join(file)))?;
+            }
+            sync(&self.path)?;
+            fs::remove_dir_all(moving)?;
+        }
+        Ok(())
+    }
+
+    fn rename(&self, from: &str, to: &str) -> io::Result<()> {
+        fs::rename(self.path.join(from), self.path.join(to))?;
+        sync(&self.path)
+    }
+}
+
+impl Drop for Folder {
+    fn drop(&mut self) {
+        _ = fs::remove_file(self.path.join(LOCK));
+    }
+}
+
+/// Writes a small file of a save, through to the disk.
+pub fn write_file(path: &Path, contents: &[u8]) -> Result<()> {
+    let write =
+        |mut file: File| io::Write::write_all(&mut file, contents).and_then(|()| file.sync_all());
+    File::create(path).and_then(write).map_err(|error| unwritable(path, error))
+}
+
+fn unless_absent(outcome: io::Result<()>) -> io::Result<()> {
+    outcome
+        .or_else(|error| if error.kind() == io::ErrorKind::NotFound { Ok(()) } else { Err(error) })
+}
+
+/// Makes a folder's entries survive a power cut, where the system has a way to.
+fn sync(folder: &Path) -> io::Result<()> {
+    use io::ErrorKind::{InvalidInput, Unsupported};
+    match File::open(folder).and_then(|folder| folder.sync_all()) {
+        Err(error) if cfg!(unix) && ![InvalidInput, Unsupported].contains(&error.kind()) => {
+            Err(error)
+        }
+        _ => Ok(()),
+    }
+}

@@ -1,0 +1,178 @@
+//! What `--model` names: a language model, or an adapter and the model that it adapts.
+
+use serde::Deserialize;
+use serde_json::Value;
+use tightrope::io::Safetensors;
+use tightrope::models::LanguageModel;
+use tightrope::nn::{Lora, Module};
+use tightrope::{DType, Device, Error, Result, Tensor};
+use tokenizers::Tokenizer;
+
+use crate::hub::{self, CONFIG, ModelFiles};
+use crate::output::Output;
+use crate::{invalid, unreadable};
+
+pub const ADAPTER_CONFIG: &str = "adapter_config.json";
+pub const ADAPTER_WEIGHTS: &str = "adapter_model.safetensors";
+const TOKENIZER: &str = "tokenizer.json";
+const GENERATION_CONFIG: &str = "generation_config.json";
+
+/// The files that a saved model takes over unchanged.
+pub const COMPANIONS: [&str; 7] = [
+    TOKENIZER,
+    "tokenizer_config.json",
+    "tokenizer.model",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.jinja",
+    GENERATION_CONFIG,
+];
+
+pub struct Source {
+    pub base: ModelFiles,
+    pub adapter: Option<ModelFiles>,
+    pub config: Value,
+}
+
+#[derive(Deserialize)]
+struct AdapterConfig {
+    base_model_name_or_path: String,
+}
+
+impl Source {
+    /// `base` replaces the model that an adapter's config names.
+    pub fn open(files: ModelFiles, base: Option<&str>, output: Output) -> Result<Self> {
+        let (base, adapter) = match files.at_hand(ADAPTER_CONFIG) {
+            None if files.first_of(&[CONFIG, ADAPTER_CONFIG], output)?.0 == CONFIG => match base {
+                Some(_) => {
+                    return Err(invalid(format!(
+                        "--base is for adapters, but `{files}` is a whole model"
+                    )));
+                }
+                None => (files, None),
+            },
+            _ => (base.map_or_else(|| base_of(&files, output), ModelFiles::new)?, Some(files)),
+        };
+        Ok(Self { config: hub::read_json(&base.path(CONFIG, output)?)?, base, adapter })
+    }
+
+    /// The model without any adapter. Frozen weights keep their stored type. Without `weights`, the
+    /// model has placeholders that are planned for as the config's real ones would be.
+    pub fn model(
+        &self,
+        device: &Device,
+        weights: Option<&Safetensors>,
+        dropout: Option<f64>,
+        frozen: bool,
+    ) -> Result<LanguageModel> {
+        let model = LanguageModel::from_json(device, &self.config.to_string(), dropout)?;
+        if frozen {
+            model.freeze();
+        }
+        if let Some(weights) = weights {
+            return model.load(weights).map(|()| model);
+        }
+        let stored = self.config["dtype"].as_str().or(self.config["torch_dtype"].as_str());
+        let dtype = match stored.filter(|_| frozen) {
+            Some("bfloat16") => DType::BF16,
+            Some("float16") => DType::F16,
+            _ => DType::F32,
+        };
+        let absent =
+            |_, _: &mut [u8]| Err(invalid("the model's weights have not been fetched".into()));
+        for (path, param) in model.named_params() {
+            param.name_once(&path);
+            param.set(Tensor::from_loader(device, param.tensor().shape(), dtype, absent));
+        }
+        Ok(model)
+    }
+
+    /// Attaches the saved adapter, if there is one.
+    pub fn adapt(&self, model: &LanguageModel, output: Output) -> Result<Option<Lora>> {
+        let Some(adapter) = &self.adapter else { return Ok(None) };
+        let weights = Safetensors::open(adapter.path(ADAPTER_WEIGHTS, output)?)?;
+        Lora::load(model, adapter.path(ADAPTER_CONFIG, output)?, &weights).map(Some)
+    }
+
+    pub fn tokenizer(&self, output: Output) -> Result<Tokenizer> {
+        let path = self.holder_of(TOKENIZER).path(TOKENIZER, output)?;
+        let mut tokenizer =
+            Tokenizer::from_file(&path).map_err(|error| unreadable(&path, error))?;
+        tokenizer.with_padding(None).with_truncation(None).map_err(untokenizable)?;
+        Ok(tokenizer)
+    }
+
+    /// The contents of those [`COMPANIONS`] that the model has.
+    pub fn companions(&self, output: Output) -> Result<Vec<(&'static str, Vec<u8>)>> {
+        let (mut found, mut is_reachable) = (Vec::new(), true);
+        for file in COMPANIONS {
+            let files = self.holder_of(file);
+            let path = match is_reachable {
+                false => files.at_hand(file),
+                true => files.optional(file, output).unwrap_or_else(|error| {
+                    output.note(format_args!(
+                        "warning: saves will have only the cached tokenizer files: {error}"
+                    ));
+                    is_reachable = false;
+                    None
+                }),
+            };
+            if let Some(path) = path {
+                found.push((file, std::fs::read(&path).map_err(|error| unreadable(&path, error))?));
+            }
+        }
+        Ok(found)
+    }
+
+    /// The tokens that a field of the config, such as `eos_token_id`, names.
+    pub fn special_tokens(&self, field: &str) -> Vec<u32> {
+        token_ids(&self.config[field])
+    }
+
+    /// The tokens at which generation stops.
+    pub fn stop_tokens(&self, output: Output) -> Result<Vec<u32>> {
+        let path = self.holder_of(GENERATION_CONFIG).optional(GENERATION_CONFIG, output);
+        let generation: Value = match path {
+            Ok(Some(path)) => hub::read_json(&path)?,
+            // A cached model has to work offline, and its config names a stop too.
+            Ok(None) | Err(_) => Value::Null,
+        };
+        let stops = token_ids(&generation["eos_token_id"]);
+        Ok(if stops.is_empty() { self.special_tokens("eos_token_id") } else { stops })
+    }
+
+    fn holder_of(&self, file: &str) -> &ModelFiles {
+        self.adapter
+            .as_ref()
+            .filter(|adapter| adapter.at_hand(file).is_some())
+            .unwrap_or(&self.base)
+    }
+}
+
+fn base_of(adapter: &ModelFiles, output: Output) -> Result<ModelFiles> {
+    let config: AdapterConfig = hub::read_json(&adapter.path(ADAPTER_CONFIG, output)?)?;
+    ModelFiles::new(&config.base_model_name_or_path).map_err(|error| {
+        invalid(format!(
+            "`{adapter}` is an adapter, and {error}; give --base the model that it adapts"
+        ))
+    })
+}
+
+fn token_ids(field: &Value) -> Vec<u32> {
+    let listed = field.as_array().map_or(std::slice::from_ref(field), Vec::as_slice);
+    listed.iter().filter_map(|id| id.as_u64()?.try_into().ok()).collect()
+}
+
+pub fn untokenizable(error: tokenizers::Error) -> Error {
+    invalid(format!("the tokenizer failed: {error}"))
+}
+
+/// Fails unless the model knows each token.
+pub fn check_known(tokens: &[u32], vocabulary: usize) -> Result<()> {
+    match tokens.iter().find(|&&token| token as usize >= vocabulary) {
+        Some(token) => Err(invalid(format!(
+            "the tokenizer gives token {token}, but the model has only {vocabulary}"
+        ))),
+        None => Ok(()),
+    }
+}

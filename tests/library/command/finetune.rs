@@ -1,0 +1,213 @@
+//! Training, planning and refusing.
+
+use serde_json::json;
+use tightrope::optim::{AdamW, Schedule};
+
+use super::lab::{GPT2, LLAMA, Lab, tokens};
+use crate::support::*;
+
+#[test]
+fn windows_come_in_order_and_wrap_round_under_any_schedule() {
+    for (config, options, schedule, decay) in [
+        (GPT2, "", Schedule::constant(), 0.01),
+        (
+            LLAMA,
+            "--schedule cosine --warmup 1 --weight-decay 2",
+            Schedule::cosine(5).warmup(1),
+            2.0,
+        ),
+        (LLAMA, "--schedule linear", Schedule::linear(5), 0.01),
+    ] {
+        let lab = Lab::new(config);
+        let losses = lab
+            .losses(&format!("--no-shuffle --dropout 0 --lr 0.01 --batch 5 --steps 5 {options}"));
+        let mut optimizer = AdamW::new(&lab.model).lr(0.01).weight_decay(decay).schedule(schedule);
+        let expected = [0, 40, 0, 40, 0].map(|start| {
+            optimizer
+                .step(|| lab.loss(&tokens(&lab.text)[start..][..41], 5))
+                .unwrap()
+                .item()
+                .unwrap()
+        });
+        assert_close(&losses, &expected, 1e-6);
+    }
+}
+
+#[test]
+fn accumulation_offload_and_a_loose_clip_change_no_loss() {
+    let lab = Lab::new(GPT2);
+    let losses =
+        |options: &str| lab.losses(&format!("--no-shuffle --dropout 0 --lr 0.01 {options}"));
+    for options in [
+        "--batch 2 --accumulate 2",
+        "--clip 1000",
+        "--budget 12KiB --offload-dir .",
+        "--budget 12KiB --offload host",
+    ] {
+        assert_close(&losses(options), &losses(""), 1e-4);
+    }
+    assert_ne!(losses("--clip 1e-9")[1], losses("")[1]);
+    lab.finetune("--budget 12KiB --offload-dir missing").fails(1, "cannot offload to missing");
+    lab.finetune("--budget 12KiB --offload-cap 1KiB").fails(3, "offload tier is full");
+}
+
+#[test]
+fn the_seed_decides_shuffling_and_dropout() {
+    let lab = Lab::new(GPT2);
+    assert_eq!(lab.losses("").len(), 3, "the default is one pass");
+    for varied in ["--dropout 0", "--no-shuffle"] {
+        let [a, again, b] = [1, 1, 2].map(|seed| lab.losses(&format!("{varied} --seed {seed}")));
+        assert!(a == again && a != b, "{varied}: {a:?} {again:?} {b:?}");
+    }
+    let same_batch = lab.losses("--no-shuffle --lr 0 --batch 12 --steps 2");
+    assert_ne!(same_batch[0], same_batch[1], "each step has masks of its own");
+}
+
+#[test]
+fn the_held_out_loss_counts_each_token_once_and_leaves_training_alone() {
+    let lab = Lab::new(LLAMA);
+    lab.write("held", "31415926535897932384\n");
+    let options = "--lr 0.01 --batch 2 --steps 3";
+    let run = lab.finetune(&format!("--json {options} --eval held --eval-every 2")).succeeds();
+    assert_eq!(run.numbers("after_step"), [0.0, 2.0, 3.0]);
+    assert_eq!(run.numbers("eval_tokens"), [20.0; 3]);
+    assert_eq!(run.numbers("loss"), lab.losses(options));
+    assert_eq!(run.numbers("peak_bytes"), run.numbers("planned_bytes"));
+
+    let held = tokens("31415926535897932384\n");
+    let expected = (lab.loss(&held[..17], 2) * 16.0 + lab.loss(&held[16..], 1) * 4.0) / 20.0;
+    assert_close(&run.numbers("eval_loss")[..1], &values(&expected), 1e-6);
+}
+
+#[test]
+fn lora_starts_as_the_model_and_trains_only_its_adapters() {
+    for (config, trained) in [(GPT2, "training 256 of"), (LLAMA, "training 464 of")] {
+        let lab = Lab::new(config);
+        let options = "--no-shuffle --dropout 0 --lr 0.02 --batch 12 --steps 4";
+        let losses = lab.losses(&format!("{options} --lora 2"));
+        assert_close(&losses[..1], &lab.losses(options)[..1], 1e-6);
+        assert!(losses[3] < losses[0], "{losses:?}");
+        assert!(lab.finetune("--lora 2 --dry-run").stdout.contains(trained));
+    }
+    let lab = Lab::new(LLAMA);
+    assert!(
+        lab.finetune("--lora 2 --lora-targets q_proj --dry-run").stdout.contains("training 64 of")
+    );
+    lab.finetune("--lora 2 --lora-targets c_attn").fails(1, "no linear layer `c_attn`");
+}
+
+#[test]
+fn a_dry_run_needs_only_the_config_and_predicts_the_peak() {
+    for (config, options, uploaded_bytes) in
+        [(GPT2, "", 256), (LLAMA, "--lora 2 --precision bf16", 384)]
+    {
+        let lab = Lab::new(config);
+        lab.write("alone/config.json", config);
+        lab.write("tiny.json", config);
+        let peak = &lab.finetune(&format!("--json --steps 1 {options}")).records[0]["peak_bytes"];
+        for model in ["model", "alone", "tiny.json"] {
+            let run = lab
+                .run(&format!("finetune --model {model} --device cpu --json --dry-run {options}"));
+            let [plan] = &run.records[..] else { panic!("{}", run.stderr) };
+            assert_eq!(
+                [&plan["planned_bytes"], &plan["recomputed_flops"], &plan["uploaded_bytes"]],
+                [peak, &json!(0), &json!(uploaded_bytes)]
+            );
+            assert!(plan["flops"].as_u64().unwrap() > 0 && plan["plan_seconds"].is_f64());
+        }
+    }
+}
+
+#[test]
+fn a_run_and_a_dry_run_leave_traces() {
+    let lab = Lab::new(LLAMA);
+    for options in ["--steps 1", "--dry-run"] {
+        lab.finetune(&format!("{options} --trace trace.json")).succeeds();
+        assert!(String::from_utf8(lab.read("trace.json")).unwrap().contains("block 1/mlp"));
+        std::fs::remove_file(lab.path("trace.json")).unwrap();
+    }
+}
+
+#[test]
+fn a_refusal_exits_with_3_and_its_suggestion_works() {
+    let lab = Lab::new(GPT2);
+    let refused = lab.finetune("--json --budget 1KiB --offload none");
+    assert_eq!((refused.status, refused.records.len()), (3, 1));
+    let [error, budget] = ["error", "fits_in_bytes"].map(|field| &refused.records[0][field]);
+    assert!(error.as_str().unwrap().contains("does not fit in a budget of 1 KiB"));
+    let options = format!("--budget {budget} --offload none --out out --save-every 1 --eval text");
+    assert_eq!(lab.losses(&options).len(), 3);
+}
+
+#[test]
+fn a_budget_may_be_a_share_of_what_is_free() {
+    let lab = Lab::new(GPT2);
+    assert!(lab.finetune("--budget 80% --steps 1").succeeds().stdout.contains("tokens/s"));
+    lab.finetune("--budget 0.00000001% --offload none").fails(3, "does not fit");
+}
+
+#[test]
+fn bad_input_exits_with_a_message_that_names_the_cause() {
+    let lab = Lab::new(GPT2);
+    for (arguments, status, cause) in [
+        ("--budget lots", 2, "is not a size"),
+        ("--budget 120%", 2, "at most 100%"),
+        ("--batch 0", 2, "at least 1"),
+        ("--lr nan", 2, "finite"),
+        ("--lr -1", 2, "at least 0"),
+        ("--dropout 1.5", 2, "less than 1"),
+        ("--device tpu", 2, "possible values"),
+        ("--save-every 2", 2, "--out"),
+        ("--lora-alpha 2", 2, "--lora"),
+        ("--lora 99999999", 1, "rank must be"),
+        ("--eval-every 2", 1, "needs --eval"),
+        ("--base model", 1, "is a whole model"),
+        ("--text missing", 1, "cannot read missing"),
+        ("--batch 18446744073709551615", 1, "lower --batch"),
+        ("--seq 9", 1, "context of 8"),
+        ("--model ./missing", 1, "neither a folder nor"),
+        ("--model nobody/nothing", 1, "HF_HUB_OFFLINE"),
+        ("--lr 1e30", 1, "lower --lr"),
+    ] {
+        lab.finetune(&format!("--json {arguments}")).fails(status, cause);
+    }
+    for (from, to, cause) in [
+        ("\"gpt2\"", "\"bert\"", "`model_type` \"bert\""),
+        ("\"n_head\": 2", "\"n_head\": 3", "does not divide"),
+        ("\"n_head\": 2", "\"n_head\": 0", "`n_head` 0"),
+        ("\"n_embd\": 8", "\"n_embd\": 4", "but the model needs"),
+        (GPT2, "[]", "malformed"),
+        ("}", "", "malformed"),
+    ] {
+        lab.write("model/config.json", GPT2.replace(from, to));
+        lab.finetune("--json").fails(1, cause);
+    }
+    Lab::new(&GPT2.replace("16", "5")).finetune("").fails(1, "the model has only 5");
+}
+
+#[test]
+fn mixed_precision_trains_nearly_as_f32_does() {
+    for (config, options) in [(GPT2, ""), (LLAMA, ""), (LLAMA, "--lora 2")] {
+        let lab = Lab::new(config);
+        let losses = |precision| {
+            lab.losses(&format!("--lr 0.003 --steps 20 --precision {precision} {options}"))
+        };
+        let full = losses("f32");
+        for narrow in ["bf16", "f16"].map(losses) {
+            assert_ne!(narrow, full);
+            assert_close(&narrow, &full, 0.01);
+        }
+    }
+}
+
+#[test]
+fn a_model_far_larger_than_the_budget_is_planned_from_its_config() {
+    let lab = Lab::new(GPT2);
+    let config = json!({ "model_type": "llama", "num_hidden_layers": 4, "torch_dtype": "float16" });
+    lab.write("large/config.json", config.to_string());
+    let options = "--batch 1 --seq 2048 --lora 8 --precision bf16 --budget 1GiB --dry-run --json";
+    let run = lab.run(&format!("finetune --model large --device cpu {options}")).succeeds();
+    assert!(
+        run.numbers("planned_bytes")[0] <= 2f32.powi(30) && run.numbers("uploaded_bytes")[0] > 1e9
+    );
+}

@@ -1,0 +1,95 @@
+//! Generating text.
+
+use serde_json::{Value, json};
+use tightrope::Tensor;
+
+use super::lab::{GPT2, LLAMA, Lab, tokens};
+use crate::support::*;
+
+fn generate(lab: &Lab, options: &str) -> Value {
+    lab.run(&format!("generate --device cpu --json {options}")).succeeds().records.remove(0)
+}
+
+#[test]
+fn greedy_tokens_are_those_of_whole_forward_passes_at_any_budget() {
+    for config in [GPT2, LLAMA] {
+        let lab = Lab::new(&config.replace("eos_token_id", "unused"));
+        let (mut sequence, mut logits) = (tokens("3é1"), Vec::new());
+        for length in 3..8 {
+            let input = Tensor::from_vec(&lab.device, sequence.clone(), [1, length]);
+            let last = lab.model.forward(&input).select(1, -1);
+            sequence.push(last.argmax(-1).item().unwrap());
+            logits.extend(values(&last));
+        }
+        for budget in [1 << 30, 5 << 10] {
+            let found = generate(
+                &lab,
+                &format!("--model model --prompt 3é1 --temperature 0 --logits --budget {budget}"),
+            );
+            assert_eq!(
+                (&found["tokens"], &found["stop"]),
+                (&json!(sequence[3..]), &json!("length"))
+            );
+            assert_eq!(tokens(found["text"].as_str().unwrap()), sequence[3..]);
+            assert!(found["peak_bytes"].as_u64().unwrap() <= budget);
+            let found: Vec<Vec<f32>> = serde_json::from_value(found["logits"].clone()).unwrap();
+            assert_close(&found.concat(), &logits, 1e-5);
+        }
+    }
+}
+
+#[test]
+fn sampling_follows_the_seed_and_stops_at_an_end_token() {
+    let lab = Lab::new(&LLAMA.replace("eos_token_id", "unused"));
+    let sample = |seed: u32| {
+        generate(&lab, &format!("--model model --prompt 1 --temperature 3 --seed {seed}"))
+    };
+    let [first, again, other] = [1, 1, 2].map(sample);
+    assert!(first["tokens"] == again["tokens"] && first["tokens"] != other["tokens"]);
+    let printed =
+        lab.run("generate --device cpu --model model --prompt 1 --temperature 3 --seed 1");
+    assert_eq!(printed.stdout, format!("1{}\n", first["text"].as_str().unwrap()));
+
+    lab.write(
+        "model/generation_config.json",
+        json!({ "eos_token_id": [99, first["tokens"][0]] }).to_string(),
+    );
+    let stopped = sample(1);
+    assert_eq!(
+        (&stopped["tokens"], &stopped["stop"]),
+        (&json!([first["tokens"][0]]), &json!("end"))
+    );
+}
+
+#[test]
+fn a_saved_model_or_adapter_says_what_it_was_taught() {
+    for (config, options) in [(GPT2, ""), (LLAMA, "--lora 4")] {
+        let lab = Lab::new(config);
+        lab.write("text", "135".repeat(40));
+        lab.losses(&format!("--dropout 0 --lr 0.03 --steps 60 --out out {options}"));
+        for precision in ["f32", "bf16"] {
+            let found = generate(
+                &lab,
+                &format!(
+                    "--model out --prompt 13 --temperature 0 --max-tokens 5 --precision {precision}"
+                ),
+            );
+            assert_eq!(found["text"], "51351");
+        }
+    }
+}
+
+#[test]
+fn a_prompt_that_does_not_fit_is_refused() {
+    let lab = Lab::new(LLAMA);
+    for (options, status, cause) in [
+        ("--prompt 12345678", 1, "no room in the model's context of 8"),
+        ("--prompt 123 --max-tokens 6", 1, "lower --max-tokens to 5"),
+        ("--prompt=", 1, "the prompt is empty"),
+        ("--prompt 1 --temperature -1", 2, "at least 0"),
+        ("--prompt 1 --top-p 0", 2, "above 0"),
+        ("--prompt 1 --budget 1KiB --offload none", 3, "does not fit"),
+    ] {
+        lab.run(&format!("generate --device cpu --model model {options}")).fails(status, cause);
+    }
+}

@@ -1,0 +1,94 @@
+//! The `tightrope` command, on tiny model folders.
+
+mod data;
+mod finetune;
+mod generate;
+mod lab;
+mod saves;
+
+use std::path::Path;
+use std::process::Command;
+
+use serde_json::Value;
+
+use crate::support::*;
+
+pub struct Run {
+    pub status: i32,
+    pub records: Vec<Value>,
+    pub stdout: String,
+    pub stderr: String,
+}
+
+impl Run {
+    #[track_caller]
+    pub fn succeeds(self) -> Self {
+        assert_eq!(self.status, 0, "{}", self.stderr);
+        self
+    }
+
+    #[track_caller]
+    pub fn fails(&self, status: i32, cause: &str) {
+        let Self { status: actual, stderr, .. } = self;
+        assert!(*actual == status && stderr.contains(cause), "not `{cause}`: {actual} {stderr}");
+    }
+
+    /// A field of the records that have it.
+    pub fn numbers(&self, field: &str) -> Vec<f32> {
+        self.records.iter().filter_map(|record| Some(record[field].as_f64()? as f32)).collect()
+    }
+}
+
+fn command(directory: &Path, arguments: &str) -> Command {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_tightrope"));
+    command.args(arguments.split_whitespace()).current_dir(directory);
+    command.env("HF_HUB_OFFLINE", "1").env("HF_HUB_CACHE", directory);
+    command
+}
+
+pub fn tightrope(directory: &Path, arguments: &str) -> Run {
+    let output = command(directory, arguments).output().unwrap();
+    let [stdout, stderr] =
+        [output.stdout, output.stderr].map(|bytes| String::from_utf8(bytes).unwrap());
+    let lines = stdout.lines().filter(|_| arguments.contains("--json"));
+    let records = lines.map(|line| serde_json::from_str(line).unwrap()).collect();
+    Run { status: output.status.code().unwrap(), records, stdout, stderr }
+}
+
+#[test]
+fn bench_reports_pytorchs_values_and_its_own_peak() {
+    let run = tightrope(
+        &std::env::temp_dir(),
+        "bench gather-mul-sum --device cpu --budget 48MiB --steps 1 --json",
+    );
+    let [record] = &run.records[..] else { panic!("{}", run.stderr) };
+    let number = |value: &Value| value.as_f64().unwrap() as f32;
+    let losses: Vec<f32> = record["losses"].as_array().unwrap().iter().map(number).collect();
+    assert_close(&losses, &[986_111_872.0; 2], 1e-5);
+    assert_close(&[number(&record["grad_norm"])], &[12_401_591.0], 1e-5);
+    assert_eq!(record["peak_bytes"], record["planned_bytes"]);
+    assert!(number(&record["median_step_seconds"]) > 0.0);
+
+    let planned = tightrope(
+        &std::env::temp_dir(),
+        "bench gather-mul-sum --device cpu --budget 48MiB --dry-run --json",
+    );
+    assert_eq!(planned.records[0]["planned_bytes"], record["peak_bytes"]);
+
+    let refused = tightrope(
+        &std::env::temp_dir(),
+        "bench entropy --device cpu --budget 400MiB --offload none --json",
+    );
+    let needed = refused.records[0]["fits_in_bytes"].as_u64().unwrap();
+    assert!(refused.status == 3 && (702 << 20..=712 << 20).contains(&needed), "{}", refused.stderr);
+}
+
+#[test]
+fn devices_lists_every_kind() {
+    let run = tightrope(&std::env::temp_dir(), "devices --json");
+    assert_eq!(
+        run.records.iter().map(|record| record["device"].as_str().unwrap()).collect::<Vec<_>>(),
+        ["cuda", "wgpu", "cpu"]
+    );
+    assert_eq!(run.records.iter().filter(|record| record["default"] == true).count(), 1);
+}

@@ -1,0 +1,236 @@
+//! Saving, being interrupted, and resuming.
+
+use std::io::{BufRead, BufReader};
+use std::process::{Child, Stdio};
+use std::time::Duration;
+
+use serde_json::json;
+use tightrope::DeviceKind;
+
+use super::command;
+use super::lab::{GPT2, LLAMA, Lab};
+use crate::support::*;
+
+const SAVED: [&str; 5] = [
+    "config.json",
+    "model.safetensors",
+    "optimizer.state",
+    "tokenizer.json",
+    "training_state.json",
+];
+
+#[track_caller]
+fn assert_same_save(lab: &Lab, a: &str, b: &str) {
+    assert_eq!(lab.list(a), lab.list(b));
+    for file in lab.list(a).iter().filter(|file| *file != "training_state.json") {
+        assert!(
+            lab.read(&format!("{a}/{file}")) == lab.read(&format!("{b}/{file}")),
+            "{file} differs"
+        );
+    }
+}
+
+#[test]
+fn four_steps_equal_two_and_a_resume_bit_for_bit() {
+    for (config, options) in [
+        (GPT2, "--warmup 3"),
+        (LLAMA, "--accumulate 2 --clip 0.5 --seed 7"),
+        (LLAMA, "--lora 2 --lora-dropout 0.2"),
+        (LLAMA, "--lora 2 --precision bf16 --budget 8KiB"),
+        (GPT2, "--budget 12KiB"),
+    ] {
+        let (lab, options) = (Lab::new(config), format!("--lr 0.01 {options}"));
+        let whole = lab.losses(&format!("{options} --steps 4 --out whole"));
+        let first = lab.losses(&format!("{options} --steps 2 --out parts"));
+        let second = lab.losses(&format!("{options} --steps 4 --resume parts --out parts"));
+        assert_eq!([first, second].concat(), whole, "{options}");
+        assert_same_save(&lab, "whole", "parts");
+    }
+}
+
+#[test]
+fn a_run_resumes_from_its_folder_alone_on_any_device_or_budget() {
+    let lab = Lab::new(LLAMA);
+    let options = "--lr 0.01 --batch 2 --seq 6 --seed 3";
+    let expected = lab.losses(&format!("{options} --steps 4"));
+    lab.losses(&format!("{options} --steps 2 --out out"));
+    std::fs::remove_dir_all(lab.path("model")).unwrap();
+    let mut places = vec!["cpu", "cpu --budget 8KiB"];
+    places.extend(kinds().contains(&DeviceKind::Wgpu).then_some("wgpu"));
+    for place in places {
+        let arguments = format!("finetune --json --resume . --steps 4 --device {place}");
+        let run = super::tightrope(&lab.path("out"), &arguments).succeeds();
+        assert_eq!(run.numbers("step"), [3.0, 4.0]);
+        assert_close(&run.numbers("loss"), &expected[2..], 1e-5);
+        assert!(run.stderr.contains("nothing will be saved"));
+    }
+}
+
+#[test]
+fn a_save_is_a_hugging_face_folder_or_a_peft_adapter() {
+    let lab = Lab::new(LLAMA);
+    let trained = lab.finetune("--json --lr 0.01 --out out --eval text").succeeds();
+    assert!(!trained.stderr.contains("nothing will be saved"));
+    assert_eq!(lab.list("out"), SAVED);
+    let config = lab.json("out/config.json");
+    assert_eq!(
+        [&config["torch_dtype"], &config["attention_dropout"]],
+        [&json!("float32"), &json!(0.1)]
+    );
+    let reloaded = lab.finetune("--json --model out --eval text").succeeds();
+    assert_eq!(reloaded.numbers("eval_loss")[0], trained.numbers("eval_loss")[1]);
+
+    let trained =
+        lab.finetune("--json --lr 0.01 --out adapter --eval text --lora 2 --lora-targets v_proj");
+    assert_eq!(lab.list("adapter")[..2], ["adapter_config.json", "adapter_model.safetensors"]);
+    let config = lab.json("adapter/adapter_config.json");
+    assert_eq!([&config["r"], &config["target_modules"]], [&json!(2), &json!(["v_proj"])]);
+    std::fs::rename(lab.path("model"), lab.path("moved")).unwrap();
+    lab.finetune("--model adapter").fails(1, "give --base");
+    let reloaded = lab.finetune("--json --model adapter --base moved --eval text").succeeds();
+    assert_eq!(reloaded.numbers("eval_loss")[0], trained.numbers("eval_loss")[1]);
+}
+
+#[test]
+fn existing_work_is_replaced_only_when_asked() {
+    let lab = Lab::new(GPT2);
+    lab.losses("--out out");
+    lab.losses("--out other");
+    lab.write("out/notes.txt", "mine");
+    let weights = lab.read("out/model.safetensors");
+    for options in ["--out out", "--out out --resume other --steps 9", "--out model"] {
+        lab.finetune(options).fails(1, "is not empty");
+    }
+    lab.finetune("--out text").fails(1, "cannot write text");
+    lab.finetune("--out model --overwrite --lora 2").fails(1, "the model that is adapted");
+    lab.finetune("--out out --overwrite --dry-run").succeeds();
+    // Only the update of the one step diverges, so no step's loss shows it.
+    lab.finetune("--out out --resume out --steps 4 --lr 1e30").fails(1, "is not saved");
+    assert!(lab.read("out/model.safetensors") == weights);
+
+    lab.losses("--out out --overwrite --lora 2");
+    let files = lab.list("out");
+    assert_eq!(files[..3], ["adapter_config.json", "adapter_model.safetensors", "notes.txt"]);
+    assert_eq!(files.len(), 6, "{files:?}");
+}
+
+#[test]
+fn a_resume_that_would_not_continue_the_run_is_refused() {
+    let lab = Lab::new(LLAMA);
+    lab.losses("--out out --steps 2");
+    lab.losses("--out adapter --steps 1 --lora 2");
+    lab.write("edited", lab.text.replace('7', "8"));
+    for (options, cause) in [
+        ("--resume out --batch 2", "had --batch 4"),
+        ("--resume out --seed 1", "had --seed 0"),
+        ("--resume out --no-shuffle", "had shuffling"),
+        ("--resume out --text edited", "is not the text of the saved run"),
+        ("--resume out --lora 2", "trains the whole model"),
+        ("--resume out --model adapter", "began from"),
+        ("--resume adapter --lora 3", "has --lora 2"),
+        ("--resume adapter --lora 2 --lora-targets q_proj", "other --lora-targets"),
+        ("--resume adapter --base out", "is not the model that the saved adapter was trained on"),
+        ("--resume model", "there is no training_state.json"),
+    ] {
+        lab.finetune(&format!("{options} --steps 4")).fails(1, cause);
+    }
+    lab.finetune("--resume out").fails(1, "has taken 2 steps already");
+
+    let state = String::from_utf8(lab.read("out/training_state.json")).unwrap();
+    for (from, to, cause) in [
+        ("\"version\": 1", "\"version\": 2", "is of version 2"),
+        ("tightrope-training", "other", "is not tightrope's"),
+        ("\"batch\": 4", "\"batch\": 0", "malformed"),
+        ("\"clip\": null", "\"clip\": -1", "the saved `clip` is wrong"),
+        ("\"step\": 2", "\"step\": 1", "it is of step 2"),
+    ] {
+        lab.write("out/training_state.json", state.replace(from, to));
+        lab.finetune("--resume out --steps 4").fails(1, cause);
+    }
+}
+
+#[test]
+fn each_stage_of_a_save_opens_as_the_old_one_or_the_new() {
+    let lab = Lab::new(GPT2);
+    let expected = lab.losses("--lr 0.01 --steps 3 --out whole");
+    lab.losses("--lr 0.01 --steps 1 --out old");
+    lab.losses("--lr 0.01 --steps 2 --out new");
+    let moving = (0..=SAVED.len()).map(|moved| (".moving", moved, 2));
+    for (stage, moved, done) in moving.chain([(".writing", 0, 1), (".written", 0, 2)]) {
+        let folder = format!("at{stage}{moved}");
+        for (position, file) in SAVED.iter().enumerate() {
+            let place = if position < moved { "." } else { stage };
+            lab.write(&format!("{folder}/{file}"), lab.read(&format!("old/{file}")));
+            lab.write(&format!("{folder}/{place}/{file}"), lab.read(&format!("new/{file}")));
+        }
+        assert_eq!(lab.losses(&format!("--steps 3 --resume {folder}")), expected[done..]);
+        lab.losses(&format!("--steps 3 --resume {folder} --out {folder}"));
+        assert_same_save(&lab, "whole", &folder);
+    }
+}
+
+/// A run that would go on for days, once it has taken two steps.
+fn start(lab: &Lab, options: &str) -> Child {
+    let arguments = "finetune --json --model model --text text --device cpu --lr 0.01 --out out";
+    let mut command = command(&lab.path(""), &format!("{arguments} --steps 99999999 {options}"));
+    let mut child = command.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
+    assert_eq!(BufReader::new(child.stdout.as_mut().unwrap()).lines().take(2).count(), 2);
+    child
+}
+
+#[track_caller]
+fn assert_resumes_exactly(lab: &Lab) {
+    let run = lab.finetune("--json --resume out --dry-run");
+    assert_eq!(run.status, 0, "{}", run.stderr);
+    let state = [".written", ".moving", "."]
+        .map(|place| lab.path(&format!("out/{place}/training_state.json")));
+    let state = std::fs::read(state.iter().find(|path| path.exists()).unwrap()).unwrap();
+    let steps =
+        serde_json::from_slice::<serde_json::Value>(&state).unwrap()["step"].as_u64().unwrap() + 1;
+    lab.losses(&format!("--resume out --out out --steps {steps}"));
+    lab.losses(&format!("--lr 0.01 --out whole --overwrite --steps {steps}"));
+    assert_same_save(lab, "whole", "out");
+}
+
+#[test]
+fn the_last_complete_save_survives_a_kill() {
+    let lab = Lab::new(GPT2);
+    for delay in 0..8 {
+        let mut child = start(&lab, "--save-every 1 --overwrite");
+        std::thread::sleep(Duration::from_micros(1300 * delay));
+        child.kill().and_then(|()| child.wait()).unwrap();
+        assert_resumes_exactly(&lab);
+    }
+}
+
+#[cfg(unix)]
+#[test]
+fn ctrl_c_termination_and_a_closed_pipe_save_first() {
+    for (signal, status) in [(Some("INT"), 130), (Some("TERM"), 143), (None, 1)] {
+        let lab = Lab::new(GPT2);
+        let mut child = start(&lab, "");
+        match signal {
+            Some(signal) => {
+                let kill = format!("kill -s {signal} {}", child.id());
+                assert!(
+                    std::process::Command::new("sh")
+                        .args(["-c", &kill])
+                        .status()
+                        .unwrap()
+                        .success()
+                );
+            }
+            None => {
+                lab.finetune("--out out").fails(1, "another run is saving to out");
+                drop(child.stdout.take());
+            }
+        }
+        let output = child.wait_with_output().unwrap();
+        let stderr = String::from_utf8(output.stderr).unwrap();
+        assert!(
+            output.status.code() == Some(status) && stderr.contains("--resume out"),
+            "{stderr}"
+        );
+        assert_resumes_exactly(&lab);
+    }
+}
