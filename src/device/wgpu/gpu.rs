@@ -145,7 +145,11 @@ impl Gpu {
 
     /// Natively this blocks and runs the callbacks. A browser does that itself, later.
     fn poll(&self, submission_index: Option<SubmissionIndex>) -> Result<()> {
-        self.device.poll(PollType::Wait { submission_index, timeout: None }).map_err(failure)?;
+        if cfg!(not(target_family = "wasm")) {
+            self.device
+                .poll(PollType::Wait { submission_index, timeout: None })
+                .map_err(failure)?;
+        }
         self.is_alive()
     }
 
