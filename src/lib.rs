@@ -24,6 +24,7 @@
 //! Start at [`Device`], [`Tensor`], [`Param`] and [`optim::AdamW`].
 
 mod bytes;
+pub mod custom;
 mod device;
 mod error;
 mod graph;

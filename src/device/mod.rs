@@ -21,6 +21,8 @@ pub(crate) use kind::{open, open_best};
 pub(crate) use ledger::{Charge, Ledger};
 pub use tier::Offload;
 pub(crate) use tier::{Extent, HostMemory, Loader, PART_BYTES, Tier, Transfer};
+#[cfg(feature = "wgpu")]
+pub(crate) use wgpu::check_custom_wgsl;
 
 use crate::Result;
 use crate::graph::kernel::{Kernel, Launch};

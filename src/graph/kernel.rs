@@ -6,7 +6,7 @@
 
 use std::sync::Arc;
 
-use super::{BinaryOp, DType, ReduceOp, UnaryOp, WORD};
+use super::{BinaryOp, Custom, DType, ReduceOp, UnaryOp, WORD};
 
 /// A position in [`Body::instructions`].
 pub(crate) type Register = usize;
@@ -28,6 +28,8 @@ pub(crate) enum KernelKind {
     Scatter,
     /// Multiplies accesses 1 and 2. The axes are `[batch.., m, n, k]`, and there is no body.
     Matmul,
+    /// Runs [`Kernel::custom`] on its ports. There is no body, and no axis.
+    Custom,
 }
 
 /// One step of a fused expression. Booleans are the integers 0 and 1.
@@ -137,10 +139,16 @@ pub(crate) struct Kernel {
     pub rank: usize,
     pub parallel: usize,
     pub operands: Vec<Operand>,
+    pub custom: Option<Arc<Custom>>,
 }
 
-#[cfg(any(feature = "wgpu", feature = "cuda"))]
 impl Kernel {
+    /// How many leading operands it writes.
+    pub fn results(&self) -> usize {
+        self.custom.as_ref().map_or(1, |custom| custom.results())
+    }
+
+    #[cfg(any(feature = "wgpu", feature = "cuda"))]
     pub fn bindings(&self) -> usize {
         self.operands.iter().filter_map(|operand| operand.binding).max().map_or(0, |last| last + 1)
     }
@@ -203,4 +211,12 @@ pub(crate) struct Launch {
     pub accumulate: bool,
     /// Arithmetic operations, counted against [`Limits::work`](super::Limits::work).
     pub work: u64,
+    pub custom: Option<Box<CustomLaunch>>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct CustomLaunch {
+    /// One for each operand, whose elements lie side by side from its offset on.
+    pub shapes: Vec<Vec<usize>>,
+    pub groups: usize,
 }

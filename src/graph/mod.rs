@@ -2,6 +2,7 @@
 //!
 //! Everything here is plain data.
 
+mod custom;
 mod dtype;
 mod hint;
 pub(crate) mod kernel;
@@ -9,6 +10,8 @@ mod limits;
 mod op;
 pub(crate) mod shape;
 
+pub use custom::{CpuLaunch, Named, Shapes};
+pub(crate) use custom::{Custom, MAX_CUSTOM_RANK, Port};
 pub use dtype::{DType, Element};
 pub use hint::Hint;
 pub use limits::Limits;

@@ -1,6 +1,8 @@
 //! The primitive operators. Everything else is composed from these.
 
-use super::DType;
+use std::sync::Arc;
+
+use super::{Custom, DType};
 
 /// What a node computes. Its shape and type are the node's, and complete the description.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -68,6 +70,11 @@ pub(crate) enum Op {
     /// `[.., m, k]` times `[.., k, n]`, with equal leading axes. Those that the node has at length
     /// one are summed. The factors may be floats of any widths, and the sums are `f32`.
     Matmul,
+    /// One output of a custom operator.
+    Custom {
+        definition: Arc<Custom>,
+        output: usize,
+    },
 }
 
 impl Op {
@@ -131,6 +138,7 @@ impl Op {
             Self::Reduce(ReduceOp::Max) => "max",
             Self::Reduce(ReduceOp::Min) => "min",
             Self::Matmul => "matmul",
+            Self::Custom { definition, .. } => &definition.name,
         }
     }
 

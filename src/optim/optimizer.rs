@@ -269,7 +269,7 @@ impl<R: Rule> Optimizer<R> {
             trainable.map(|(at, tracked)| (at, tracked.param.tensor())).unzip();
         let mut found = vec![None; self.tracked.len()];
         for (position, gradient) in
-            positions.into_iter().zip(gradients(loss, &Vec::from_iter(&weights)))
+            positions.into_iter().zip(gradients(loss, &Vec::from_iter(&weights))?)
         {
             found[position] = gradient;
         }

@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
 
+use super::call::Call;
 use super::program::{Access, Home, Operation, Program};
 use super::search::Layout;
 use super::split::{Effect, PieceId, Tiling};
@@ -13,7 +14,8 @@ use super::timeline::{Run, SlotId};
 use super::traffic::{Traffic, traffic};
 use super::{Command, Contents, Plan, Purpose};
 use crate::graph::kernel::{
-    Addressing, Body, Bounds, Instruction, Kernel, KernelKind, Launch, Operand, Region,
+    Addressing, Body, Bounds, CustomLaunch, Instruction, Kernel, KernelKind, Launch, Operand,
+    Region,
 };
 use crate::graph::{DType, Profile, WORD};
 
@@ -133,15 +135,20 @@ impl Emitter<'_> {
         let flops = tile.flops(operation);
         self.plan.flops += flops;
         self.plan.recomputed_flops += if run.recomputed { flops } else { 0 };
-        let launch = match tile.effect {
-            Effect::Clear => self.fill(self.region(tile.written(), run.slots[0]), 0),
-            _ => self.launch(run, operation),
+        let mut pieces = tile.pieces.clone();
+        let launch = match (&operation.call, tile.effect) {
+            (Some(call), _) => {
+                pieces.splice(..1, run.results.iter().map(|&(_, piece)| piece));
+                self.custom_launch(run, operation, call)
+            }
+            (None, Effect::Clear) => self.fill(self.region(tile.written(), run.slots[0]), 0),
+            (None, _) => self.launch(run, operation),
         };
         if matches!(program.values[operation.result()].home, Home::Updated(_)) {
             self.check_once();
         }
         let begins = self.layout.lineage.recipes[tile.written()].tiles[0] == run.tile;
-        let (operation, pieces) = (Some(tile.operation), tile.pieces.clone());
+        let operation = Some(tile.operation);
         self.push(launch, Purpose { operation, pieces, begins, recomputes: run.recomputed });
     }
 
@@ -170,6 +177,7 @@ impl Emitter<'_> {
             rank: 1,
             parallel: 1,
             operands: vec![Operand { binding: Some(0), bounds: Bounds::Inside, narrow: None }],
+            custom: None,
         });
         let access = Addressing { offset: 0, strides: vec![1], last: len as i32 - 1, gate: OPEN };
         Launch {
@@ -180,6 +188,7 @@ impl Emitter<'_> {
             scalars: Vec::new(),
             accumulate: false,
             work: len as u64,
+            custom: None,
         }
     }
 
@@ -190,13 +199,7 @@ impl Emitter<'_> {
         let mut accesses = Vec::new();
         for ((access, &piece), &slot) in operation.accesses.iter().zip(&tile.pieces).zip(&run.slots)
         {
-            let binding = piece.map(|piece| {
-                let region = self.region(piece, slot);
-                bindings.iter().position(|&bound| bound == region).unwrap_or_else(|| {
-                    bindings.push(region);
-                    bindings.len() - 1
-                })
-            });
+            let binding = piece.map(|piece| bind(&mut bindings, self.region(piece, slot)));
             let narrow =
                 piece.map(|piece| self.tiling.pieces[piece].dtype).filter(|d| d.is_narrow());
             operands.push(Operand { binding, bounds: access.bounds, narrow });
@@ -209,6 +212,7 @@ impl Emitter<'_> {
             rank: operation.extents.len(),
             parallel: operation.parallel,
             operands,
+            custom: None,
         });
         Launch {
             kernel,
@@ -218,6 +222,44 @@ impl Emitter<'_> {
             scalars: operation.scalars.clone(),
             accumulate: tile.effect == Effect::Accumulate,
             work: tile.points().saturating_mul(operation.work_per_point()),
+            custom: None,
+        }
+    }
+
+    fn custom_launch(&mut self, run: &Run, operation: &Operation, call: &Call) -> Launch {
+        let tile = &self.tiling.tiles[run.tile];
+        let part = call.part(tile.ranges[0].len());
+        let results = run.results.iter().map(|&(slot, _)| (self.slot_region(slot), 0));
+        let inputs = (1..tile.pieces.len()).map(|at| {
+            let offset =
+                self.addressing(&operation.accesses[at], &tile.ranges, tile.pieces[at]).offset;
+            (self.region(tile.pieces[at].expect("an input has a piece"), run.slots[at]), offset)
+        });
+        let (mut bindings, mut operands, mut accesses) = (Vec::new(), Vec::new(), Vec::new());
+        for ((region, offset), port) in results.chain(inputs).zip(call.definition.ports()) {
+            let binding = Some(bind(&mut bindings, region));
+            operands.push(Operand { binding, bounds: Bounds::Clamped, narrow: None });
+            let last = offset + part.len(port).saturating_sub(1) as i32;
+            accesses.push(Addressing { offset, strides: Vec::new(), last, gate: OPEN });
+        }
+        let shapes = call.definition.ports().map(|port| part.shape(port).to_vec()).collect();
+        let (body, custom) = (operation.body.clone(), Some(call.definition.clone()));
+        Launch {
+            kernel: self.kernel_id(Kernel {
+                kind: KernelKind::Custom,
+                body,
+                rank: 0,
+                parallel: 0,
+                operands,
+                custom,
+            }),
+            extents: Vec::new(),
+            accesses,
+            bindings,
+            scalars: Vec::new(),
+            accumulate: false,
+            work: part.flops(),
+            custom: Some(Box::new(CustomLaunch { shapes, groups: part.groups() })),
         }
     }
 
@@ -242,6 +284,14 @@ impl Emitter<'_> {
         ];
         Addressing { offset: (start - piece.elements.start as i64) as i32, strides, last, gate }
     }
+}
+
+/// The binding of a region, which all accesses to it share.
+fn bind(bindings: &mut Vec<Region>, region: Region) -> usize {
+    bindings.iter().position(|&bound| bound == region).unwrap_or_else(|| {
+        bindings.push(region);
+        bindings.len() - 1
+    })
 }
 
 const NAN_AT_ANY_WIDTH: u32 = u32::MAX;

@@ -15,6 +15,7 @@
 //! [`search`] runs the passes from `split` to `place` for a few piece sizes, and [`strategy`]
 //! runs that for a few layouts and choices of [`residency`].
 
+mod call;
 mod emit;
 mod evict;
 mod fuse;

@@ -3,9 +3,10 @@
 use std::ops::Range;
 use std::sync::Arc;
 
+use super::call::Call;
 use super::{Check, Credit, Reason};
 use crate::graph::kernel::{Body, Bounds, Instruction, KernelKind, RESULT, Scalar};
-use crate::graph::{DType, Hint, NodeId};
+use crate::graph::{DType, Hint, NodeId, shape};
 
 pub(crate) type ValueId = usize;
 pub(super) type OperationId = usize;
@@ -42,11 +43,21 @@ pub(crate) struct Value {
     /// The node of the original graph that it stands for.
     pub origin: NodeId,
     pub reason: Reason,
+    /// It is cut only at multiples of this, so that a custom operator finds its rows whole.
+    pub grain: usize,
 }
 
 impl Value {
     pub fn len(&self) -> usize {
         self.shape.iter().product()
+    }
+
+    /// The boundaries of pieces that have at most `limit` elements, or one grain.
+    pub fn cuts(&self, limit: usize) -> Vec<usize> {
+        match self.grain {
+            1 => shape::cuts(&self.shape, limit),
+            grain => shape::cuts(&[self.len() / grain, grain], limit.max(grain)),
+        }
     }
 }
 
@@ -154,6 +165,7 @@ pub(super) struct Operation {
     pub accesses: Vec<Access>,
     pub scalars: Vec<Scalar>,
     pub credit: Arc<Credit>,
+    pub call: Option<Arc<Call>>,
 }
 
 impl Operation {
@@ -167,6 +179,7 @@ impl Operation {
             accesses: vec![Access::plain(to, vec![1]), Access::plain(from, vec![1])],
             scalars: Vec::new(),
             credit: Arc::default(),
+            call: None,
         }
     }
 
@@ -197,7 +210,7 @@ impl Operation {
         });
         arithmetic.count() as u64
             + match self.kind {
-                KernelKind::Map => 0,
+                KernelKind::Map | KernelKind::Custom => 0,
                 KernelKind::Reduce(_) | KernelKind::Scatter => 1,
                 KernelKind::Matmul => 2,
             }

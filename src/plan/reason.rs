@@ -8,6 +8,9 @@ pub(crate) enum Reason {
     Reduction,
     Product,
     Factor,
+    Custom,
+    CustomInput,
+    Joined,
     Hinted,
     Transient,
     Gathered,
@@ -29,6 +32,11 @@ impl Reason {
             Self::Reduction => "it is the result of a reduction or a scatter",
             Self::Product => "it is the result of a product",
             Self::Factor => "a product reads it, and products read only memory",
+            Self::Custom => "it is the result of a custom operator",
+            Self::CustomInput => "a custom operator reads it, and those read only memory",
+            Self::Joined => {
+                "it is a copy in which each row that a custom operator reads is in one piece"
+            }
             Self::Hinted => "a hint asks for it",
             Self::Transient => "an extreme is sought in it, or it passes through in small pieces",
             Self::Gathered => "it is gathered early, so that its table can be dropped",

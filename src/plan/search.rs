@@ -63,8 +63,10 @@ impl<'a> Search<'a> {
                 true => order(program, &self.dependencies, &tiling),
                 false => Schedule::plain(&tiling),
             };
-            let lineage = Lineage::new(program, tiling, schedule, profile);
-            let largest = lineage.largest_piece;
+            let mut lineage = Lineage::new(program, tiling, schedule, profile);
+            // A custom operator's rows stay whole however small the other pieces get.
+            let largest = lineage.largest_piece.min(piece_len);
+            lineage.largest_piece = largest;
             self.tilings.push(Rc::new(lineage));
             largest
         });

@@ -7,9 +7,12 @@
 
 use std::ops::Range;
 
+use rustc_hash::FxHashMap;
+
+use super::call::{Call, Part};
 use super::program::{Access, Operation, OperationId, Program, ValueId};
 use crate::graph::kernel::{KernelKind, RESULT, WORKGROUP};
-use crate::graph::{Costs, DType, Limits, WORD, aligned, shape};
+use crate::graph::{Costs, DType, Limits, WORD, aligned};
 
 pub(super) type PieceId = usize;
 pub(super) type TileId = usize;
@@ -73,7 +76,11 @@ impl Tile {
     }
 
     pub fn flops(&self, operation: &Operation) -> u64 {
-        if self.effect == Effect::Clear { 0 } else { self.points() * operation.flops_per_point() }
+        match &operation.call {
+            Some(call) => call.part(self.ranges[0].len()).flops(),
+            None if self.effect == Effect::Clear => 0,
+            None => self.points() * operation.flops_per_point(),
+        }
     }
 
     /// The time that the cost table gives it.
@@ -82,9 +89,10 @@ impl Tile {
             let axes = self.ranges.iter().zip(&access.strides);
             axes.filter(|(_, stride)| **stride != 0).map(|(range, _)| range.len() as f64).product()
         };
-        let elements = match self.effect {
-            Effect::Clear => self.points() as f64,
-            effect => {
+        let elements = match (&operation.call, self.effect) {
+            (Some(call), _) => call.part(self.ranges[0].len()).elements() as f64,
+            (None, Effect::Clear) => self.points() as f64,
+            (None, effect) => {
                 let again = operation.accesses.first().filter(|_| effect == Effect::Accumulate);
                 let accesses = operation.accesses.iter().chain(again);
                 accesses.filter(|access| access.value.is_some()).map(touched).sum()
@@ -112,6 +120,8 @@ pub(super) struct Tiling {
     /// Tiles that write one piece have to run in this order.
     pub tiles: Vec<Tile>,
     pub tiles_of: Vec<Range<TileId>>,
+    /// By call, output and first row.
+    pub custom_tiles: FxHashMap<(usize, usize, usize), TileId>,
 }
 
 /// Cuts what passes through the arena to at most `piece_len` elements. `None` if it takes over `max_tiles` tiles.
@@ -124,18 +134,25 @@ pub(super) fn split(
     let mut tiling = Tiling { pieces_of: vec![0..0; program.values.len()], ..Tiling::default() };
     for (id, value) in program.values.iter().enumerate() {
         if value.streamed {
-            tiling.add_pieces(id, value.dtype, &shape::cuts(&value.shape, piece_len));
+            tiling.add_pieces(id, value.dtype, &value.cuts(piece_len));
         } else if !program.is_temporary(id) {
             tiling.add_pieces(id, value.dtype, &limits.pages(&value.shape));
         }
     }
     for (id, operation) in program.operations.iter().enumerate() {
         let result = operation.result();
+        if let Some(call) = &operation.call {
+            tiling.add_call(id, operation, call, limits.work, piece_len);
+            if tiling.tiles.len() > max_tiles {
+                return None;
+            }
+            continue;
+        }
         if program.is_temporary(result) {
             let value = &program.values[result];
             let limit = if value.transient { piece_len.min(TRANSIENT_PIECE) } else { piece_len };
             let cuts = (tiling.inherited_cuts(program, operation, limit))
-                .unwrap_or_else(|| shape::cuts(&value.shape, limit));
+                .unwrap_or_else(|| value.cuts(limit));
             tiling.add_pieces(result, value.dtype, &cuts);
         }
         let first = tiling.tiles.len();
@@ -194,7 +211,45 @@ impl Tiling {
             end = end.max(high + 1);
         }
         cuts.push(end as usize);
-        cuts.windows(2).all(|cut| cut[1] - cut[0] <= limit).then_some(cuts)
+        let grain = program.values[operation.result()].grain;
+        cuts.windows(2)
+            .all(|cut| cut[1] - cut[0] <= limit && cut[0].is_multiple_of(grain))
+            .then_some(cuts)
+    }
+
+    /// Adds a custom operator's tiles, each with a piece of its own. All outputs get the same rows.
+    fn add_call(
+        &mut self,
+        id: OperationId,
+        operation: &Operation,
+        call: &Call,
+        work: u64,
+        piece_len: usize,
+    ) {
+        let cut = |ranges: &[Range<usize>]| {
+            let rows = ranges[0].len();
+            let is_too_much = |part: Part| part.largest_result() > piece_len || part.flops() > work;
+            let halved = || {
+                (rows > 1 && is_too_much(call.part(rows)))
+                    .then(|| Cut { axis: 0, length: rows.next_power_of_two() / 2 })
+            };
+            operation.accesses[1..]
+                .iter()
+                .find_map(|access| self.crossing(access, ranges))
+                .or_else(halved)
+        };
+        let boxes: Vec<Vec<Range<usize>>> = Bisection::new(operation, cut).collect();
+        let width = operation.accesses[RESULT].strides[0] as usize;
+        let cuts: Vec<usize> =
+            [0].into_iter().chain(boxes.iter().map(|rows| rows[0].end * width)).collect();
+        self.add_pieces(operation.result(), call.definition.outputs[call.output].dtype, &cuts);
+        let first = self.tiles.len();
+        for ranges in boxes {
+            self.custom_tiles.insert((call.id, call.output, ranges[0].start), self.tiles.len());
+            let pieces = self.passes(operation, &ranges).remove(0);
+            self.tiles.push(Tile { operation: id, ranges, pieces, effect: Effect::Store });
+        }
+        self.tiles_of.push(first..self.tiles.len());
     }
 
     fn add_tiles(

@@ -62,6 +62,7 @@ fn split_off_parts(
         transient: false,
         hint: None,
         reason: Reason::Partial,
+        grain: 1,
         ..program.values[first.result()].clone()
     };
     let partial = program.add_value(partial);
@@ -81,6 +82,7 @@ fn split_off_parts(
         accesses: vec![result, Access::plain(partial, strides)],
         scalars: Vec::new(),
         credit: first.credit.clone(),
+        call: None,
     };
     merge.coalesce();
     merge

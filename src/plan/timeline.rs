@@ -19,6 +19,8 @@ pub(super) struct Run {
     /// For each access that goes to the arena, its slot.
     pub slots: Vec<Option<SlotId>>,
     pub recomputed: bool,
+    /// For a custom operator, where each output and then the scratch goes, and the piece if it is kept.
+    pub results: Vec<(SlotId, Option<PieceId>)>,
 }
 
 /// A copy between the arena and the offload tier. It lasts from just before one run until just

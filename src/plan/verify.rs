@@ -177,14 +177,13 @@ impl Memory<'_> {
 
     fn launch(&mut self, launch: &Launch, purpose: &Purpose) -> Verdict {
         let kernel = &self.plan.kernels[launch.kernel];
-        let target = Span::of(launch.bindings[RESULT]);
-        let before = self.tenant(target);
-        for (position, operand) in kernel.operands.iter().enumerate().skip(1) {
+        let before = self.tenant(Span::of(launch.bindings[RESULT]));
+        for (position, operand) in kernel.operands.iter().enumerate().skip(kernel.results()) {
             let (Some(binding), Some(piece)) = (operand.binding, purpose.pieces[position]) else {
                 continue;
             };
             let mut readable = self.holds_whole(Span::of(launch.bindings[binding]), piece);
-            if binding == RESULT {
+            if binding < kernel.results() {
                 let [read, write] = [position, RESULT].map(|at| &launch.accesses[at]);
                 let same_addresses = operand.bounds == Bounds::Inside
                     && operand.element_bytes() == kernel.operands[RESULT].element_bytes()
@@ -195,14 +194,25 @@ impl Memory<'_> {
             ensure(readable, "reads memory that does not hold its input")?;
         }
 
-        let written = purpose.pieces[RESULT];
-        let updates =
-            written.is_some_and(|piece| matches!(self.plan.contents[piece].home, Home::Updated(_)));
-        ensure(self.checked || !updates, "updates a value before the checks are read")?;
         let is_rounded = kernel.operands[RESULT].narrow.is_some();
         let is_final =
             !launch.accumulate && matches!(kernel.kind, KernelKind::Map | KernelKind::Matmul);
         ensure(is_final || !is_rounded, "adds up in 16 bits")?;
+        (0..kernel.results()).try_for_each(|result| {
+            ensure(
+                kernel.operands[result].binding == Some(result),
+                "writes two results to one place",
+            )?;
+            self.write(launch, purpose, result)
+        })
+    }
+
+    fn write(&mut self, launch: &Launch, purpose: &Purpose, result: usize) -> Verdict {
+        let (target, written) = (Span::of(launch.bindings[result]), purpose.pieces[result]);
+        let before = self.tenant(target);
+        let updates =
+            written.is_some_and(|piece| matches!(self.plan.contents[piece].home, Home::Updated(_)));
+        ensure(self.checked || !updates, "updates a value before the checks are read")?;
         self.may_write(target)?;
         let tenant = match before {
             Some(tenant) if Some(tenant.piece) == written && !purpose.begins => {

@@ -11,8 +11,8 @@ use super::capture::Capture;
 use super::explain::{Account, refusal};
 use super::value::upgrade_all;
 use super::{Device, Origin, Plan, Request, Residence, Value};
-use crate::device::Compiled;
-use crate::graph::Graph;
+use crate::device::{Compiled, DeviceKind};
+use crate::graph::{Graph, Op};
 use crate::plan::{self, Failure};
 use crate::{Bytes, Error, ErrorKind, Result, lock};
 
@@ -128,6 +128,25 @@ impl Device {
         others
     }
 
+    fn ensure_kernels_exist(&self, capture: &Capture) -> Result<()> {
+        for (node, line) in capture.graph.nodes.iter().zip(&capture.origins) {
+            let Op::Custom { definition, .. } = &node.op else { continue };
+            let (exists, kernel) = match self.kind() {
+                DeviceKind::Cpu => (definition.cpu.is_some(), "CPU function"),
+                DeviceKind::Wgpu => (definition.wgsl.is_some(), "WGSL kernel"),
+                DeviceKind::Cuda => (definition.cuda.is_some(), "CUDA kernel"),
+            };
+            if !exists {
+                let message = format!(
+                    "the custom operator `{}`, called at {line}, has no {kernel} to run on {self}",
+                    definition.name
+                );
+                return Err(Error::new(ErrorKind::Unavailable, message));
+            }
+        }
+        Ok(())
+    }
+
     /// The plan for this much room, or the smallest if there is none.
     fn planned(&self, capture: &Capture, room: u64) -> Result<Arc<Planned>> {
         let shared = &self.shared;
@@ -136,6 +155,7 @@ impl Device {
         {
             return Ok(planned);
         }
+        self.ensure_kernels_exist(capture)?;
         shared.counts.plans.fetch_add(1, Relaxed);
         let plan =
             plan::plan(&capture.graph, &shared.profile, room).map_err(|failure| match failure {

@@ -5,8 +5,8 @@ use std::sync::Arc;
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::Tensor;
 use super::inverse::Rebuilt;
+use super::{Tensor, custom};
 use crate::graph::{BinaryOp, DType, Derivative, Op, ReduceOp, UnaryOp, shape};
 use crate::runtime::{Node, Recipe};
 use crate::{Error, ErrorKind, Result};
@@ -52,14 +52,14 @@ impl Tensor {
             );
             Error::new(ErrorKind::NoGradient, message)
         };
-        let found = gradients(self, &inputs).into_iter().zip(&inputs);
+        let found = gradients(self, &inputs)?.into_iter().zip(&inputs);
         found.map(|(gradient, input)| gradient.ok_or_else(|| missing(input))).collect()
     }
 }
 
 /// The gradient of each input that the loss depends on.
 #[track_caller]
-pub(crate) fn gradients(loss: &Tensor, inputs: &[&Tensor]) -> Vec<Option<Tensor>> {
+pub(crate) fn gradients<'a>(loss: &'a Tensor, inputs: &[&Tensor]) -> Result<Vec<Option<Tensor>>> {
     let is_scalar = loss.dtype().is_float() && loss.numel() == 1;
     assert!(is_scalar, "grad: the loss must be one float, not {}{:?}", loss.dtype(), loss.shape());
     let wanted: FxHashSet<u64> = inputs.iter().map(|input| input.node.id).collect();
@@ -69,34 +69,50 @@ pub(crate) fn gradients(loss: &Tensor, inputs: &[&Tensor]) -> Vec<Option<Tensor>
     let mut sums: FxHashMap<u64, Tensor> = FxHashMap::default();
     let mut rebuilt = Rebuilt::default();
     sums.insert(loss.node.id, loss.ones_like());
-    for &node in path.iter().rev() {
-        let upstream = if wanted.contains(&node.id) {
-            sums.get(&node.id).cloned()
-        } else {
-            sums.remove(&node.id)
+    // The outputs of a custom operator go together, and any other node alone.
+    for nodes in path.chunk_by(|a, b| custom::same_call(a, b)).rev() {
+        let take = |&node: &&'a Arc<Node>| {
+            let sum = if wanted.contains(&node.id) {
+                sums.get(&node.id).cloned()
+            } else {
+                sums.remove(&node.id)
+            };
+            Some((&**node, sum?))
         };
-        let (Some(upstream), Recipe::Op(op)) = (upstream, &node.recipe) else { continue };
+        let (node, upstream) = (nodes[0], Vec::from_iter(nodes.iter().filter_map(take)));
+        let (Some((_, g)), Recipe::Op(op)) = (upstream.first(), &node.recipe) else { continue };
         node.origin.backward(op.name()).pin(|| {
             rebuilt.learn_from(node);
-            let (output, operands) = (
-                rebuilt.get(node),
-                node.inputs.iter().map(|input| rebuilt.get(input)).collect::<Vec<_>>(),
-            );
-            for (position, input) in differentiable_inputs(node) {
-                if on_path.contains(&input.id) {
-                    let part = input_gradient(op, position, &operands, &output, &upstream);
-                    let sum = sums.remove(&input.id).map_or(part.clone(), |sum| sum + part);
-                    sums.insert(input.id, sum);
-                }
+            let output = rebuilt.get(node);
+            let operands: Vec<Tensor> =
+                node.inputs.iter().map(|input| rebuilt.get(input)).collect();
+            let mut declared = None;
+            for (position, input) in
+                differentiable_inputs(node).filter(|(_, input)| on_path.contains(&input.id))
+            {
+                let part = match op {
+                    Op::Custom { definition, .. } => {
+                        let all = declared.get_or_insert_with(|| {
+                            custom::gradients(definition, &operands, &upstream)
+                        });
+                        all[position].take().ok_or_else(|| {
+                            custom::missing_gradient(definition, position, &node.origin)
+                        })?
+                    }
+                    _ => input_gradient(op, position, &operands, &output, g),
+                };
+                let sum = sums.remove(&input.id).map_or(part.clone(), |sum| sum + part);
+                sums.insert(input.id, sum);
             }
-        });
+            Ok(())
+        })?;
     }
     let found = |input: &&Tensor| {
         sums.get(&input.node.id)
             .filter(|_| on_path.contains(&input.node.id))
             .map(|sum| sum.node.origin.pin(|| sum.cast(DType::F32)))
     };
-    inputs.iter().map(found).collect()
+    Ok(inputs.iter().map(found).collect())
 }
 
 /// The nodes on a differentiable path from one of `wanted` to `loss`, in the program's order.
@@ -169,6 +185,7 @@ fn input_gradient(op: &Op, position: usize, inputs: &[Tensor], y: &Tensor, g: &T
         }
         Op::Matmul if position == 0 => g.product(&inputs[1].t()),
         Op::Matmul => inputs[0].t().product(g),
+        Op::Custom { .. } => unreachable!("it declares its own gradients"),
         Op::Source(_)
         | Op::Scalar(_)
         | Op::Literal(_)

@@ -6,6 +6,7 @@ mod attention;
 mod control;
 mod conv;
 mod create;
+pub(crate) mod custom;
 mod einsum;
 mod grad;
 mod index;

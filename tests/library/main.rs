@@ -7,6 +7,7 @@ mod budget;
 #[cfg(feature = "cli")]
 mod command;
 mod control;
+mod custom;
 mod devices;
 mod explain;
 mod files;

@@ -1,6 +1,7 @@
 //! The CPU: fused expressions in SIMD blocks, products through `gemm`, and rayon for threads.
 
 mod block;
+mod custom;
 mod expression;
 mod loops;
 mod math;
@@ -111,6 +112,7 @@ impl Backend for Cpu {
                 unsafe {
                     match kernel.kind {
                         KernelKind::Matmul => matmul::run(kernel, launch, &bindings),
+                        KernelKind::Custom => custom::run(kernel, launch, &bindings),
                         _ => loops::run(kernel, launch, &bindings, batch.arguments),
                     }
                 }

@@ -5,6 +5,7 @@ use std::ffi::{CString, c_int};
 use cudarc::nvrtc::result::{self, NvrtcError};
 use cudarc::nvrtc::sys;
 
+use crate::device::gpu::custom::custom_cuda;
 use crate::device::gpu::{Dialect, source};
 use crate::graph::kernel::Kernel;
 use crate::{Error, ErrorKind, Result};
@@ -23,6 +24,7 @@ const CUDA_C: Dialect = Dialect {
     reduce: include_str!("../../../kernels/reduce.cu"),
     scatter: include_str!("../../../kernels/scatter.cu"),
     matmul: include_str!("../../../kernels/matmul.cu"),
+    custom: custom_cuda,
 };
 
 pub(super) struct Compiler {
@@ -66,7 +68,13 @@ impl Compiler {
 
     /// An image that the driver can load.
     pub fn compile(&self, kernel: &Kernel) -> Result<Vec<u8>> {
-        self.build(source(kernel, &CUDA_C))
+        self.build(source(kernel, &CUDA_C)).map_err(|error| match &kernel.custom {
+            Some(custom) => Error::invalid(format!(
+                "the CUDA kernel of the custom operator `{}` is invalid: {error}",
+                custom.name
+            )),
+            None => error,
+        })
     }
 
     /// The image of a kernel that does nothing.

@@ -71,6 +71,24 @@ pub(in crate::device) fn dispatches(
     scalars: &[u32],
     limits: &Limits,
 ) -> impl Iterator<Item = Dispatch> + use<> {
+    let (groups, arguments) = match &launch.custom {
+        Some(sizes) => (sizes.groups, super::custom::arguments(launch, sizes)),
+        None => groups_and_arguments(kernel, launch, scalars, limits),
+    };
+    let most = limits.groups as usize;
+    (0..groups).step_by(most).map(move |first| {
+        let mut arguments = arguments.clone();
+        arguments[FIRST_GROUP] = first as i32;
+        Dispatch { groups: most.min(groups - first) as u32, arguments }
+    })
+}
+
+fn groups_and_arguments(
+    kernel: &Kernel,
+    launch: &Launch,
+    scalars: &[u32],
+    limits: &Limits,
+) -> (usize, Vec<i32>) {
     let (groups, header) = geometry(kernel, launch, limits);
     let mut arguments = vec![0, launch.accumulate.into()];
     arguments.extend(header);
@@ -82,13 +100,7 @@ pub(in crate::device) fn dispatches(
     }
     arguments.extend(launch.scalars.iter().map(|scalar| scalar.word(scalars).cast_signed()));
     arguments.resize(ArgumentLayout::of(kernel).len(), 0);
-
-    let most = limits.groups as usize;
-    (0..groups).step_by(most).map(move |first| {
-        let mut arguments = arguments.clone();
-        arguments[FIRST_GROUP] = first as i32;
-        Dispatch { groups: most.min(groups - first) as u32, arguments }
-    })
+    (groups, arguments)
 }
 
 /// The count of workgroups, and the header after `ACCUMULATE`.
@@ -99,6 +111,7 @@ fn geometry(kernel: &Kernel, launch: &Launch, limits: &Limits) -> (usize, Vec<i3
         KernelKind::Map | KernelKind::Scatter => {
             (results.div_ceil(WORKGROUP), vec![results as i32, terms as i32])
         }
+        KernelKind::Custom => unreachable!("it has its own arguments"),
         KernelKind::Reduce(_) => {
             let adjacent = terms_are_adjacent(kernel, launch);
             let lanes = lanes(results, terms, adjacent, limits);

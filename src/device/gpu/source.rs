@@ -5,7 +5,7 @@
 
 use super::dispatch::{ArgumentLayout, Field};
 use crate::graph::kernel::{Bounds, Instruction, Kernel, KernelKind, RESULT, Register};
-use crate::graph::{DType, ReduceOp};
+use crate::graph::{Custom, DType, ReduceOp};
 
 /// A kernel language and its files.
 pub(in crate::device) struct Dialect {
@@ -22,9 +22,16 @@ pub(in crate::device) struct Dialect {
     pub reduce: &'static str,
     pub scatter: &'static str,
     pub matmul: &'static str,
+    /// The source of a custom operator, given the binding of each port.
+    pub custom: fn(&Custom, &[usize]) -> String,
 }
 
 pub(in crate::device) fn source(kernel: &Kernel, dialect: &Dialect) -> String {
+    if let Some(definition) = &kernel.custom {
+        let bindings: Vec<usize> =
+            kernel.operands.iter().filter_map(|operand| operand.binding).collect();
+        return (dialect.custom)(definition, &bindings);
+    }
     let layout = ArgumentLayout::of(kernel);
     let mut printer = Printer { kernel, dialect, layout, lines: Vec::new() };
     let narrow = kernel.operands[RESULT].narrow;
@@ -45,6 +52,7 @@ pub(in crate::device) fn source(kernel: &Kernel, dialect: &Dialect) -> String {
         KernelKind::Reduce(_) => [dialect.element, dialect.reduce],
         KernelKind::Scatter => [dialect.element, dialect.scatter],
         KernelKind::Matmul => ["", dialect.matmul],
+        KernelKind::Custom => unreachable!("it has its own source"),
     };
     if kernel.kind == KernelKind::Matmul {
         printer.positions("batch", 0..kernel.rank - 3);
@@ -62,10 +70,15 @@ pub(in crate::device) fn source(kernel: &Kernel, dialect: &Dialect) -> String {
         ]);
     }
     holes.push(("EXPRESSION", printer.lines.join("\n    ")));
-    let template = [&dialect.prelude[..], &files].concat().join("\n");
-    holes
-        .iter()
-        .fold(template, |text, (name, filling)| text.replace(&format!("/*{{{name}}}*/"), filling))
+    fill(&[&dialect.prelude[..], &files].concat().join("\n"), &holes)
+}
+
+/// Fills the holes in the order given.
+pub(super) fn fill(template: &str, holes: &[(&str, String)]) -> String {
+    let fill_one = |text: String, (name, filling): &(&str, String)| {
+        text.replace(&format!("/*{{{name}}}*/"), filling)
+    };
+    holes.iter().fold(template.to_owned(), fill_one)
 }
 
 /// Such as `add_f32`, after the type of the operands.

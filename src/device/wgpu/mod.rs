@@ -10,6 +10,7 @@ use std::sync::Arc;
 
 use futures::FutureExt;
 use gpu::{Gpu, Storage};
+pub(crate) use pipeline::check_custom_wgsl;
 use pipeline::{ARGUMENTS_BINDING, Pipeline};
 use ring::Ring;
 use wgpu::{BufferUsages, DeviceType};

@@ -3,7 +3,9 @@
 use naga::valid::{Capabilities, ValidationFlags, Validator};
 
 use super::gpu::Gpu;
+use crate::device::gpu::custom::custom_wgsl;
 use crate::device::gpu::{Dialect, source};
+use crate::graph::Custom;
 use crate::graph::kernel::Kernel;
 use crate::{Error, ErrorKind, Result};
 
@@ -24,6 +26,7 @@ const WGSL: Dialect = Dialect {
     reduce: include_str!("../../../shaders/reduce.wgsl"),
     scatter: include_str!("../../../shaders/scatter.wgsl"),
     matmul: include_str!("../../../shaders/matmul.wgsl"),
+    custom: custom_wgsl,
 };
 
 pub(super) struct Pipeline {
@@ -35,7 +38,7 @@ pub(super) struct Pipeline {
 impl Pipeline {
     pub async fn new(gpu: &Gpu, kernel: &Kernel) -> Result<Self> {
         let source = source(kernel, &WGSL);
-        validate(&source).map_err(|report| {
+        validate(&source, "wgsl").map_err(|report| {
             Error::new(ErrorKind::Internal, format!("a generated shader is invalid:\n{report}"))
         })?;
         let entry = |binding, ty| wgpu::BindGroupLayoutEntry {
@@ -67,7 +70,7 @@ impl Pipeline {
                 label: None,
                 layout: Some(&pipeline_layout),
                 module: &module,
-                entry_point: Some("main"),
+                entry_point: None,
                 compilation_options: wgpu::PipelineCompilationOptions {
                     zero_initialize_workgroup_memory: false,
                     ..Default::default()
@@ -81,8 +84,29 @@ impl Pipeline {
 }
 
 /// Checks a shader against core WebGPU, whatever more this adapter would allow.
-fn validate(source: &str) -> Result<(), String> {
-    let module = naga::front::wgsl::parse_str(source).map_err(|e| e.emit_to_string(source))?;
+fn validate(source: &str, name: &str) -> Result<naga::Module, String> {
+    let module = naga::front::wgsl::parse_str(source)
+        .map_err(|e| e.emit_to_string_with_path(source, name))?;
     let mut validator = Validator::new(ValidationFlags::all(), Capabilities::empty());
-    validator.validate(&module).map(drop).map_err(|e| e.emit_to_string(source))
+    validator.validate(&module).map_err(|e| e.emit_to_string_with_path(source, name))?;
+    Ok(module)
+}
+
+/// Checks a custom operator's WGSL, and that it reaches memory only through its accessors.
+pub(crate) fn check_custom_wgsl(definition: &Custom) -> Result<(), String> {
+    let Some(own) = &definition.wgsl else { return Ok(()) };
+    let bindings: Vec<usize> = (0..definition.ports().count()).collect();
+    let module =
+        validate(&custom_wgsl(definition, &bindings), &format!("{}.wgsl", definition.name))?;
+    let bound = module.global_variables.iter().filter(|(_, global)| global.binding.is_some());
+    if own.contains("tightrope_")
+        || bound.count() > bindings.len() + 1
+        || module.entry_points.len() > 1
+    {
+        return Err(
+            "it may have no binding, no entry point and no name with `tightrope_` of its own"
+                .into(),
+        );
+    }
+    Ok(())
 }

@@ -3,11 +3,13 @@
 //! Dropping a piece books a use of its inputs for the moment when it is needed again, so they stay
 //! or are booked in their turn, and later choices see the true cost. [`victim`] makes the choices.
 
+mod custom;
 mod victim;
 
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 
+use rustc_hash::FxHashSet;
 use victim::Way;
 
 use super::lineage::Lineage;
@@ -52,6 +54,7 @@ pub(super) fn evict(
         booked: vec![Vec::new(); lineage.schedule.tiles.len()],
         candidates: BinaryHeap::new(),
         pricings: 0,
+        done_early: FxHashSet::default(),
         computing_seconds: lineage.seconds(),
         timeline: Timeline::default(),
     };
@@ -106,6 +109,8 @@ struct Walk<'a> {
     /// `(score, piece, offer)`. A score is a lower bound, and is brought up to date at the top.
     candidates: BinaryHeap<Reverse<(u64, PieceId, usize)>>,
     pricings: usize,
+    /// The tiles whose piece was written along with another output of their custom operator.
+    done_early: FxHashSet<TileId>,
     computing_seconds: f64,
     /// Until the walk ends, its seconds are those of transfers alone.
     timeline: Timeline,
@@ -124,11 +129,12 @@ impl<'a> Walk<'a> {
     /// Runs one scheduled tile, after whatever has to be recomputed for it.
     fn advance(&mut self, tile: TileId) -> Option<()> {
         let booked = std::mem::take(&mut self.booked[self.now]);
+        let due = (!self.done_early.remove(&tile)).then_some(tile);
         for piece in self.arena_reads(tile).chain(booked.iter().copied()) {
             self.pieces[piece].uses.pop_if(|position| *position == self.now);
         }
         let mut recomputed = Vec::new();
-        for piece in self.arena_reads(tile) {
+        for piece in self.arena_reads(tile).filter(|_| due.is_some()) {
             self.bring_back(piece, &mut recomputed);
         }
         // A booking can turn out to be needless, and the piece's next use has counted on it.
@@ -144,7 +150,7 @@ impl<'a> Walk<'a> {
             return None;
         }
 
-        for &tile in recomputed.iter().chain([&tile]) {
+        for &tile in recomputed.iter().chain(&due) {
             for piece in self.arena_reads(tile) {
                 self.pieces[piece].pins += 1;
             }
@@ -155,7 +161,7 @@ impl<'a> Walk<'a> {
         for tile in recomputed {
             self.run(tile, true)?;
         }
-        self.run(tile, false)
+        due.map_or(Some(()), |tile| self.run(tile, false))
     }
 
     fn is_too_slow(&self) -> bool {
@@ -198,7 +204,7 @@ impl<'a> Walk<'a> {
             self.arena_reads(id).chain(written.filter(|&piece| self.pieces[piece].unwritten > 0))
         {
             if self.pieces[piece].slot.is_none() {
-                self.pieces[piece].slot = Some(self.new_slot(piece)?);
+                self.pieces[piece].slot = Some(self.new_slot(self.bytes(piece))?);
                 self.transfer(piece, true);
             }
         }
@@ -207,19 +213,21 @@ impl<'a> Walk<'a> {
             donor = self.dying_input(id);
             let slot = match donor {
                 Some(input) => self.pieces[input].slot,
-                None => Some(self.new_slot(written)?),
+                None => Some(self.new_slot(self.bytes(written))?),
             };
             let state = &mut self.pieces[written];
             (state.slot, state.returning) = (slot, false);
             state.unwritten = self.lineage.recipes[written].tiles.len();
         }
 
+        let results = self.reserve_results(id, recomputed)?;
         let slots: Vec<Option<SlotId>> =
             tile.pieces.iter().map(|&piece| self.pieces[piece?].slot).collect();
         for &slot in slots.iter().flatten() {
             self.timeline.slots[slot].last = self.timeline.runs.len();
         }
-        self.timeline.runs.push(Run { tile: id, slots, recomputed });
+        self.timeline.runs.push(Run { tile: id, slots, recomputed, results: results.clone() });
+        self.release_results(id, &results);
 
         if let Some(input) = donor {
             self.pieces[input].slot = None;
@@ -264,8 +272,7 @@ impl<'a> Walk<'a> {
         })
     }
 
-    fn new_slot(&mut self, piece: PieceId) -> Option<SlotId> {
-        let bytes = self.bytes(piece);
+    fn new_slot(&mut self, bytes: u64) -> Option<SlotId> {
         while self.live + bytes > self.limit {
             let (victim, way) = self.cheapest_victim()?;
             self.timeline.constrained = true;

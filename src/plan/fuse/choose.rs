@@ -2,6 +2,7 @@
 
 use rustc_hash::FxHashMap;
 
+use super::custom::operand;
 use super::index::{Blocked, Domain, through_view};
 use crate::graph::{Graph, Hint, Node, NodeId, Op, Profile};
 use crate::plan::Reason;
@@ -39,6 +40,7 @@ pub(super) fn stored_nodes(simplified: &Simplified, roots: &[NodeId], profile: &
         Op::Source(_) => Some(Reason::Source),
         Op::Reduce(_) | Op::Scatter { .. } => Some(Reason::Reduction),
         Op::Matmul => Some(Reason::Product),
+        Op::Custom { .. } => Some(Reason::Custom),
         _ => (!profile.optimize && node.op.computes()).then_some(Reason::Unoptimized),
     };
     let mut stored = Stored(graph.nodes.iter().map(inherent).collect());
@@ -68,6 +70,8 @@ pub(super) fn stored_nodes(simplified: &Simplified, roots: &[NodeId], profile: &
                 if node.op == Op::Matmul {
                     let base = strided_base(graph, &stored, input);
                     stored.add(base, Reason::Factor);
+                } else if matches!(node.op, Op::Custom { .. }) {
+                    stored.add(operand(graph, &stored, input), Reason::CustomInput);
                 }
             }
         }

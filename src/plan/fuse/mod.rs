@@ -3,6 +3,7 @@
 
 mod choose;
 mod credit;
+mod custom;
 mod index;
 mod nest;
 
@@ -28,7 +29,7 @@ pub(super) fn fuse(simplified: &Simplified, profile: &Profile) -> Result<Program
     for &node in &root_nodes {
         needed[node] = true;
     }
-    let mut nests = Vec::new();
+    let (mut nests, mut call_ids) = (Vec::new(), custom::CallIds::default());
     for id in (0..graph.nodes.len()).rev() {
         let node = &graph.nodes[id];
         if needed[id] && node.len() > 0 && !matches!(node.op, Op::Source(_)) {
@@ -36,7 +37,9 @@ pub(super) fn fuse(simplified: &Simplified, profile: &Profile) -> Result<Program
                 let reason = stored.reason(id);
                 return Err(Failure::Stored { origin: simplified.origins[id], reason });
             }
-            let nest = nest::build(graph, id, &mut stored, &profile.limits);
+            let nest = custom::build(graph, id, &stored, &mut call_ids)
+                .unwrap_or_else(|| nest::build(graph, id, &mut stored, &profile.limits));
+            nest.call.iter().try_for_each(|call| custom::check(call, &profile.limits))?;
             if nest.accesses.iter().any(|a| a.reach[1] - a.reach[0] > i64::from(i32::MAX)) {
                 let message = "a gather or scatter may span at most 2,147,483,647 elements";
                 return Err(Error::new(ErrorKind::TooLarge, message).into());
@@ -66,6 +69,7 @@ pub(super) fn fuse(simplified: &Simplified, profile: &Profile) -> Result<Program
             streamed: false,
             origin: simplified.origins[id],
             reason: stored.reason(id),
+            grain: 1,
         });
     }
     for (mut nest, mut credit) in nests.into_iter().rev() {
@@ -88,6 +92,7 @@ pub(super) fn fuse(simplified: &Simplified, profile: &Profile) -> Result<Program
             program.checks.push(value);
         }
     }
+    custom::keep_rows_whole(&mut program, &profile.limits);
     Ok(program)
 }
 
@@ -127,7 +132,9 @@ fn roots(graph: &Graph) -> Vec<Root<'_>> {
 
 /// Moves a temporary into `home`, or copies a value that lives elsewhere already.
 fn give_home(program: &mut Program, id: ValueId, home: Home, shape: &[usize]) -> ValueId {
-    let housed_reason = program.values[id].reason;
+    // Only a temporary lets a tiling widen a 16-bit product, or cut where a custom operator's rows end.
+    let Value { reason, dtype, .. } = program.values[id];
+    let is_movable = reason != Reason::Custom && !(reason == Reason::Product && dtype.is_narrow());
     let housed = Value {
         home,
         hint: None,
@@ -136,13 +143,12 @@ fn give_home(program: &mut Program, id: ValueId, home: Home, shape: &[usize]) ->
         reason: Reason::Result,
         ..program.values[id].clone()
     };
-    // A tiling may have to widen a 16-bit product, which only a temporary allows.
-    let may_widen = housed.dtype.is_narrow() && housed_reason == Reason::Product;
-    if program.is_temporary(id) && !may_widen {
+
+    if program.is_temporary(id) && is_movable {
         program.values[id] = housed;
         return id;
     }
-    let (len, dtype) = (housed.len(), housed.dtype);
+    let len = housed.len();
     let copy = program.add_value(housed);
     if len > 0 {
         program.operations.push(Operation::copy(id, copy, len, dtype));

@@ -164,6 +164,7 @@ impl<'a> Builder<'a> {
             body: Arc::new(self.body),
             scalars: self.scalars,
             credit: Arc::default(),
+            call: None,
         };
         nest.coalesce();
         Ok(nest)

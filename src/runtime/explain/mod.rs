@@ -100,12 +100,13 @@ impl Plan {
     /// [padding](Self::padding_bytes) and the [staging](Self::staging_bytes) add up to
     /// [`peak_bytes`](Self::peak_bytes). For other moments, see [`Trace::holders`].
     pub fn holders(&self) -> Vec<Holder> {
-        self.trace().holders(self.trace().peak_moment())
+        let trace = self.trace_of(&self.peak);
+        trace.holders(trace.peak_moment())
     }
 
     /// The part of the peak that holds nothing: alignment, and gaps in the arena.
     pub fn padding_bytes(&self) -> u64 {
-        let held = self.trace().requested_bytes().into_iter().max().unwrap_or(0);
+        let held = self.trace_of(&self.peak).requested_bytes().into_iter().max().unwrap_or(0);
         self.peak_bytes().saturating_sub(held + self.staging_bytes())
     }
 
@@ -116,13 +117,13 @@ impl Plan {
 
     /// What each source line does: a view, fused into a kernel, or allocating, and why.
     pub fn lines(&self) -> Vec<Line> {
-        lines::lines(&self.step.account, self.trace_of(&self.step))
+        lines::lines(&self.step.account, self.trace())
     }
 
-    /// Every buffer of the step, with its address, its lifetime and its reason. If computing the
-    /// parameters' initial values takes more memory than the step, this is the trace of that.
+    /// Every buffer of the step, with its address, its lifetime and its reason. Computing the
+    /// parameters' initial values is no part of it, even where that sets the first step's peak.
     pub fn trace(&self) -> &Trace {
-        self.trace_of(&self.peak)
+        self.trace_of(&self.step)
     }
 
     fn trace_of<'a>(&self, traced: &'a Traced) -> &'a Trace {
@@ -156,7 +157,7 @@ impl fmt::Display for Plan {
             writeln!(f, "by line:")?;
             lines.iter().try_for_each(|line| writeln!(f, "  {line}"))?;
         }
-        self.trace().breakdown().fmt(f)
+        self.trace_of(&self.peak).breakdown().fmt(f)
     }
 }
 

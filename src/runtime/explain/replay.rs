@@ -7,10 +7,12 @@ use rustc_hash::FxHashMap;
 
 use super::Account;
 use super::tracer::{Rows, Tracer, push};
+use crate::graph::DType;
 use crate::graph::kernel::{RESULT, Region};
 use crate::plan::{Command, Home};
+use crate::runtime::Label;
 use crate::trace::{
-    Arrival, Buffer, Departure, Event, EventKind, Phase, Purpose, Segment, Trace, Use,
+    Arrival, Buffer, Departure, Event, EventKind, Phase, Purpose, Role, Segment, Trace, Use,
 };
 
 pub(super) struct Replay<'a> {
@@ -29,6 +31,8 @@ pub(super) struct Replay<'a> {
     started: FxHashMap<usize, usize>,
     /// The last moment at which an operation reads a value.
     last_reads: BTreeMap<(usize, usize), usize>,
+    /// The value of each operation's scratch, by port and length.
+    scratch: FxHashMap<(usize, usize, usize), usize>,
     phase: Phase,
 }
 
@@ -51,6 +55,7 @@ impl<'a> Replay<'a> {
             in_tier: nowhere,
             started: FxHashMap::default(),
             last_reads: BTreeMap::new(),
+            scratch: FxHashMap::default(),
             phase: Phase::Forward,
         }
     }
@@ -157,10 +162,17 @@ impl<'a> Replay<'a> {
         let plan = &self.account.plan;
         let (launch, purpose) = (&plan.launches[id], &plan.purposes[id]);
         let Some(operation) = purpose.operation else { return };
-        let (operands, now) = (&plan.kernels[launch.kernel].operands, self.trace().moments());
-        for (position, (operand, &piece)) in operands.iter().zip(&purpose.pieces).enumerate() {
-            let (Some(binding), Some(piece)) = (operand.binding, piece) else { continue };
-            let is_written = position == RESULT;
+        let (kernel, now) = (&plan.kernels[launch.kernel], self.trace().moments());
+        for (position, (operand, &piece)) in kernel.operands.iter().zip(&purpose.pieces).enumerate()
+        {
+            let (Some(binding), is_written) = (operand.binding, position < kernel.results()) else {
+                continue;
+            };
+            let Some(piece) = piece else {
+                let len = launch.accesses[position].last as usize + 1;
+                self.add_scratch(operation, position, launch.bindings[binding], len);
+                continue;
+            };
             if is_written && purpose.begins && plan.contents[piece].page.is_none() {
                 let arrival =
                     if purpose.recomputes { Arrival::Recomputed } else { Arrival::Computed };
@@ -180,11 +192,32 @@ impl<'a> Replay<'a> {
             kind: if purpose.recomputes { EventKind::Recompute } else { EventKind::Launch },
             phase: Some(self.phase),
             kernel: Some(kernel),
-            buffer: purpose.pieces[RESULT].and_then(|piece| self.on_device[piece]),
+            buffer: purpose.pieces.iter().find_map(|&piece| self.on_device[piece?]),
             nanoseconds,
             ..Event::default()
         };
         self.trace().events.push(event);
+    }
+
+    /// What a custom operator writes and nothing reads afterwards.
+    fn add_scratch(&mut self, operation: usize, port: usize, region: Region, len: usize) {
+        let plan = &self.account.plan;
+        let value = *self.scratch.entry((operation, port, len)).or_insert_with(|| {
+            let origin = &self.account.origins[plan.values[plan.operations[operation].0].origin];
+            let label = Label::of_tensor(Role::Scratch, origin.clone());
+            self.tracer.add_value(&label, DType::F32, &[len], "a custom operator works in it")
+        });
+        let (segment, start) = (self.first_segment + region.buffer, self.trace().moments());
+        let (offset, bytes) = (region.offset, DType::F32.bytes_of(&[len]));
+        self.trace().buffers.push(Buffer {
+            value,
+            segment,
+            offset,
+            bytes,
+            start,
+            end: start + 1,
+            ..Buffer::default()
+        });
     }
 
     fn start(&mut self, id: usize) {

@@ -121,7 +121,8 @@ impl Tracer {
                 Home::Output(n) if n < account.outputs.len() => account.outputs[n].clone(),
                 Home::Output(_) | Home::Arena => {
                     let role = match (value.reason, phase_of(value.origin)) {
-                        (Reason::Check | Reason::Partial, _) | (_, Phase::Update) => Role::Scratch,
+                        (Reason::Check | Reason::Partial | Reason::Joined, _)
+                        | (_, Phase::Update) => Role::Scratch,
                         (_, Phase::Backward) => Role::Gradient,
                         (_, Phase::Forward) => Role::Activation,
                     };
