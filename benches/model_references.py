@@ -33,7 +33,7 @@ LANGUAGE_MODELS: list[dict[str, Any]] = [
     LLAMA | {"num_key_value_heads": 2, "tie_word_embeddings": True, "rope_theta": 50.0},
     LLAMA | {"num_key_value_heads": 1, "attention_bias": True, "mlp_bias": True},
     LLAMA | {"rope_scaling": {"type": "linear", "factor": 3.0}, "rms_norm_eps": 0.1},
-    LLAMA | {"rope_scaling": {"rope_type": "dynamic", "factor": 3.0}},
+    LLAMA | {"rope_scaling": {"rope_type": "dynamic", "factor": 3.0}, "pad_token_id": -1},
     LLAMA
     | {
         "rope_theta": 500.0,

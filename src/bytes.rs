@@ -55,6 +55,9 @@ impl FromStr for Bytes {
             Error::invalid(format!("`{text}` is not a size: {why}; write it like 512MiB or 1.5GiB"))
         };
         let trimmed = text.trim();
+        if trimmed.ends_with('%') {
+            return Err(invalid("there is nothing here for it to be a share of"));
+        }
         let (number, unit) =
             trimmed.split_at(trimmed.find(char::is_alphabetic).unwrap_or(trimmed.len()));
         let scale: u64 = match unit.to_ascii_lowercase().as_str() {
@@ -107,7 +110,7 @@ mod tests {
 
     #[test]
     fn names_what_it_cannot_parse() {
-        for text in ["", "MiB", "-1MiB", "1,5GiB", "12 parsecs", "99999999999TiB", "nan"] {
+        for text in ["", "MiB", "-1MiB", "1,5GiB", "12 parsecs", "99999999999TiB", "nan", "80%"] {
             let message = text.parse::<Bytes>().unwrap_err().to_string();
             assert!(message.contains(&format!("`{text}`")), "{message}");
         }

@@ -30,6 +30,12 @@ pub fn find(folder: &Path, file: &str) -> Option<PathBuf> {
     places.into_iter().map(|place| place.join(file)).find(|path| path.is_file())
 }
 
+/// Whether both are given, exist, and are one folder.
+pub fn is_same(a: Option<&Path>, b: Option<&Path>) -> bool {
+    let [a, b] = [a, b].map(|path| path?.canonicalize().ok());
+    a.is_some() && a == b
+}
+
 /// A folder that this process alone saves to.
 pub struct Folder {
     path: PathBuf,

@@ -17,7 +17,7 @@ const PREFIX: &str = "base_model.model.";
 
 /// Options that do not change what a saved adapter computes. Those that choose its layers are among
 /// them, because the tensors' names say which were chosen.
-const WITHOUT_EFFECT: [&str; 14] = [
+const WITHOUT_EFFECT: [&str; 13] = [
     "auto_mapping",
     "base_model_name_or_path",
     "eva_config",
@@ -31,7 +31,6 @@ const WITHOUT_EFFECT: [&str; 14] = [
     "qalora_group_size",
     "revision",
     "target_modules",
-    "task_type",
 ];
 
 #[derive(Deserialize)]
@@ -42,6 +41,7 @@ struct Stored {
     lora_dropout: f64,
     #[serde(default)]
     use_rslora: bool,
+    task_type: Option<String>,
     #[serde(flatten)]
     options: Map<String, Value>,
 }
@@ -65,10 +65,10 @@ impl Lora {
             .map(|(path, param)| (format!("{PREFIX}{path}"), param.tensor()));
         Safetensors::save(folder.as_ref().join(WEIGHTS), tensors, &[("format", "pt")])?;
 
-        let LoraConfig { rank, alpha, dropout, .. } = self.config();
+        let LoraConfig { rank, alpha, dropout, task_type, .. } = self.config();
         let config = json!({
             "peft_type": "LORA",
-            "task_type": "CAUSAL_LM",
+            "task_type": task_type,
             "base_model_name_or_path": base_model,
             "r": rank,
             "lora_alpha": alpha,
@@ -104,8 +104,8 @@ impl Lora {
         let rank = stored.r;
         let alpha = stored.lora_alpha * if stored.use_rslora { (rank as f64).sqrt() } else { 1.0 };
         let targets = adapted_layers(weights)?;
-        let lora =
-            Self::select(model, LoraConfig { rank, alpha, dropout: stored.lora_dropout, targets })?;
+        let Stored { lora_dropout: dropout, task_type, .. } = stored;
+        let lora = Self::select(model, LoraConfig { rank, alpha, dropout, targets, task_type })?;
         for (path, layer) in &lora.layers {
             let matrix = layer.matrix();
             for (factor, shape) in [("A", [rank, matrix.size(0)]), ("B", [matrix.size(1), rank])] {

@@ -40,6 +40,8 @@ pub struct LlamaConfig {
     pub attention_dropout: f64,
     /// The standard deviation of random weights.
     pub initializer_range: f64,
+    /// A token whose embedding does not learn from being an input. A negative one counts from the end.
+    pub pad_token_id: Option<i32>,
     rotary: Rotary,
 }
 
@@ -80,6 +82,7 @@ impl LlamaConfig {
             mlp_bias: fields.or("mlp_bias", false)?,
             attention_dropout: fields.or("attention_dropout", 0.0)?,
             initializer_range: fields.or("initializer_range", 0.02)?,
+            pad_token_id: fields.get("pad_token_id")?,
             rotary: Rotary::from_config(&fields, context)?,
         };
         config.validate().map(|()| config)
@@ -148,7 +151,9 @@ impl Llama {
     /// If the config's sizes do not fit together.
     pub fn new(device: &Device, config: LlamaConfig) -> Result<Self> {
         config.validate()?;
-        let embed_tokens = Embedding::new(device, config.vocab_size, config.hidden_size);
+        let mut embed_tokens = Embedding::new(device, config.vocab_size, config.hidden_size);
+        embed_tokens.padding_idx =
+            config.pad_token_id.map(|id| if id < 0 { id + config.vocab_size as i32 } else { id });
         Init::Normal(config.initializer_range).apply(&embed_tokens.weight);
         let lm_head = match config.tie_word_embeddings {
             true => Linear::from_weight(embed_tokens.weight.clone()),

@@ -86,6 +86,8 @@ module! {
     pub struct Embedding {
         /// `[tokens, width]`.
         pub weight: Param,
+        /// A token whose row gets no gradient from being looked up.
+        pub padding_idx: Option<i32>,
     }
 }
 
@@ -93,13 +95,17 @@ impl Embedding {
     /// A table of standard normal numbers.
     #[track_caller]
     pub fn new(device: &Device, tokens: usize, width: usize) -> Self {
-        Self { weight: Param::new(Tensor::randn(device, [tokens, width])) }
+        Self { weight: Param::new(Tensor::randn(device, [tokens, width])), padding_idx: None }
     }
 
     /// Maps integers `[..]` to `f32` rows `[.., width]`, however the table is stored.
     #[track_caller]
     pub fn forward(&self, tokens: &Tensor) -> Tensor {
-        self.weight.tensor().embedding(tokens).cast(DType::F32)
+        let rows = self.weight.tensor().embedding(tokens).cast(DType::F32);
+        match self.padding_idx {
+            Some(padding) => tokens.eq(padding).unsqueeze(-1).where_cond(rows.detach(), &rows),
+            None => rows,
+        }
     }
 }
 

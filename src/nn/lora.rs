@@ -17,12 +17,14 @@ pub struct LoraConfig {
     pub dropout: f64,
     /// The [`Linear`] layers to adapt, by the last parts of their paths. Empty means all of them.
     pub targets: Vec<String>,
+    /// What a saved adapter tells PEFT that its model is for, such as `CAUSAL_LM`.
+    pub task_type: Option<String>,
 }
 
 impl LoraConfig {
     /// Adapters on every linear layer, with an `alpha` of twice the rank and no dropout.
     pub fn new(rank: usize) -> Self {
-        Self { rank, alpha: 2.0 * rank as f64, dropout: 0.0, targets: Vec::new() }
+        Self { rank, alpha: 2.0 * rank as f64, dropout: 0.0, targets: Vec::new(), task_type: None }
     }
 
     /// The config with these [`targets`](Self::targets), such as `q_proj` or `0.attention.q_proj`.

@@ -16,6 +16,7 @@ mod ledger;
 mod memory;
 mod mistakes;
 mod models;
+mod mutations;
 mod nn;
 mod offload;
 mod operators;

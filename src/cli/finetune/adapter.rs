@@ -37,6 +37,7 @@ impl AdapterOptions {
         config.alpha = self.lora_alpha.unwrap_or(config.alpha);
         config.dropout = self.lora_dropout.unwrap_or(config.dropout);
         config.targets = self.lora_targets.clone().unwrap_or(config.targets);
+        config.task_type = Some("CAUSAL_LM".into());
         Lora::attach(model, config).map(Some)
     }
 

@@ -1,42 +1,28 @@
 //! `tightrope finetune`.
 //!
-//! Whatever can fail is tried in order of its cost: options, the config, the plan, the data, and
-//! only then the download of the weights.
+//! Whatever can fail is tried in order of its cost: options, the config, a short text, the plan, a
+//! long text, and only then the download of the weights.
 
 mod adapter;
 mod interrupt;
+mod job;
 mod run;
 mod saves;
 mod settings;
 mod trainee;
 
-use std::num::NonZeroU64;
-use std::path::{Path, PathBuf};
-use std::time::Instant;
+use std::path::PathBuf;
 
 use adapter::AdapterOptions;
 use clap::Args;
-use interrupt::Interrupt;
-use run::Run;
-use saves::{Saved, Saver, State};
+use job::Job;
+use settings::Given;
+use tightrope::Result;
 
-use settings::{Given, Settings};
-use tightrope::io::Safetensors;
-use tightrope::models::LanguageModel;
-use tightrope::{Device, Result};
-use trainee::Trainee;
-
-use crate::data::{Corpus, Reader, Vocabulary};
-use crate::dry_run::StepPlan;
-use crate::folder::Folder;
-use crate::hub::ModelFiles;
-use crate::model::Source;
+use crate::folder::is_same;
 use crate::options::DeviceOptions;
 use crate::output::Output;
 use crate::recording::TraceOptions;
-use crate::{invalid, unreadable};
-
-const DEFAULT_MODEL: &str = "distilbert/distilgpt2";
 
 #[derive(Args)]
 #[command(allow_negative_numbers = true)]
@@ -78,25 +64,11 @@ pub struct Finetune {
     traces: TraceOptions,
 }
 
-/// All that is known before any data or weights are read.
-struct Job<'a> {
-    options: &'a Finetune,
-    device: Device,
-    source: Source,
-    saved: Option<Saved>,
-    settings: Settings,
-    output: Output,
-}
-
 impl Finetune {
     /// Returns the signal that stopped the run early, if one did.
     pub fn run(&self, output: Output) -> Result<Option<u8>> {
-        if let Some(text) = &self.given.text {
-            std::fs::metadata(text).map_err(|error| unreadable(text, error))?;
-        }
         // Claiming a folder finishes an interrupted save in it, so it comes before any reading.
-        let resumes_in_place =
-            self.out.is_some() && same_folder(self.out.as_deref(), self.resume.as_deref());
+        let resumes_in_place = is_same(self.out.as_deref(), self.resume.as_deref());
         let claim = |may_be_replaced: bool| {
             let out = self.out.as_deref().filter(|_| !self.dry_run);
             out.map(|out| saves::claim(out, may_be_replaced)).transpose()
@@ -104,196 +76,14 @@ impl Finetune {
         let own_folder = if resumes_in_place { claim(true)? } else { None };
 
         let job = Job::new(self, output)?;
-        let weights =
-            job.source.base.has_weights().then(|| job.source.base.weights(output)).transpose()?;
-        let trainee = job.trainee(weights.as_ref())?;
-        let (plan, plan_seconds) = job.plan(&trainee)?;
+        let data = (job.has_short_text()? && !self.dry_run).then(|| job.read_data()).transpose()?;
+        let weights = job.weights_at_hand()?;
+        let (plan, plan_seconds) = job.plan(&job.trainee(weights.as_ref())?)?;
         if self.dry_run {
             return plan.report(plan_seconds, &self.traces, output).map(|()| None);
         }
         let folder = if resumes_in_place { own_folder } else { claim(self.overwrite)? };
-        let run = job.start(trainee.model, weights, folder)?;
-        self.traces.record(&trainee.device, || run.train())
-    }
-}
-
-fn same_folder(a: Option<&Path>, b: Option<&Path>) -> bool {
-    let [a, b] = [a, b].map(|path| path?.canonicalize().ok());
-    a.is_some() && a == b
-}
-
-impl<'a> Job<'a> {
-    fn new(options: &'a Finetune, output: Output) -> Result<Self> {
-        let saved = options.resume.as_deref().map(Saved::open).transpose()?;
-        let files = match &options.resume {
-            Some(folder) => ModelFiles::Folder(folder.clone()),
-            None => ModelFiles::new(options.model.as_deref().unwrap_or(DEFAULT_MODEL))?,
-        };
-        let source = Source::open(files, options.base.as_deref(), output)?;
-        let device = options.device.open()?;
-        let context = source.model(&device, None, None, false)?.context();
-        let settings =
-            options.given.settle(saved.as_ref().map(|saved| &saved.state.settings), context)?;
-        let job = Self { options, device, source, saved, settings, output };
-        job.check_folders()?;
-        job.saved.as_ref().map_or(Ok(()), |saved| job.check_resume(&saved.state))?;
-        Ok(job)
-    }
-
-    fn is_adapting(&self) -> bool {
-        self.source.adapter.is_some() || self.options.adapter.lora.is_some()
-    }
-
-    fn check_folders(&self) -> Result<()> {
-        let holds_base =
-            same_folder(self.options.out.as_deref(), self.source.base.folder().as_deref());
-        if holds_base && self.is_adapting() {
-            return Err(invalid(
-                "--out is the folder of the model that is adapted; choose another".into(),
-            ));
-        }
-        Ok(())
-    }
-
-    fn check_resume(&self, state: &State) -> Result<()> {
-        let named = |model: &String| {
-            ModelFiles::new(model).map_or(model.clone(), |files| files.lasting_name())
-        };
-        let resumed = self.source.adapter.as_ref().unwrap_or(&self.source.base).lasting_name();
-        if let Some(model) = self.options.model.as_ref().map(named)
-            && ![&state.model, &resumed].contains(&&model)
-        {
-            return Err(invalid(format!(
-                "the saved run began from `{}`, not `{model}`; leave out --model",
-                state.model
-            )));
-        }
-        if self.is_adapting() && self.source.adapter.is_none() {
-            return Err(invalid(
-                "the saved run trains the whole model, so it cannot resume with --lora".into(),
-            ));
-        }
-        if state.step >= self.settings.total_steps() && !self.options.dry_run {
-            return Err(invalid(format!(
-                "the saved run has taken {} steps already; --steps counts those too, so give it more",
-                state.step
-            )));
-        }
-        Ok(())
-    }
-
-    /// Without `weights`, one that can only be planned for.
-    fn trainee(&self, weights: Option<&Safetensors>) -> Result<Trainee> {
-        let Self { options, device, source, settings, output, .. } = self;
-        let model = source.model(device, weights, settings.dropout, self.is_adapting())?;
-        device.set_seed(settings.seed.rotate_left(32));
-        let adapter = options.adapter.attach(&model, source.adapt(&model, *output)?)?;
-        let mut trainee = Trainee::new(device, model, adapter, settings);
-        if let Some(Saved { state, optimizer }) = &self.saved {
-            trainee.optimizer.load(optimizer)?;
-            if trainee.optimizer.steps() != state.step {
-                let problem = format!(
-                    "it is of step {}, but the save of step {}",
-                    trainee.optimizer.steps(),
-                    state.step
-                );
-                return Err(unreadable(optimizer, problem));
-            }
-        }
-        Ok(trainee)
-    }
-
-    fn plan(&self, trainee: &Trainee) -> Result<(StepPlan, f64)> {
-        let ([trained, all], [batch, seq]) = (trainee.sizes(), self.settings.shape());
-        self.output.text(format_args!(
-            "{} on {}: training {trained} of {all} parameters on batches of {batch} × {seq}",
-            self.source.adapter.as_ref().unwrap_or(&self.source.base),
-            self.device,
-        ))?;
-        let started = Instant::now();
-        let plan = trainee.plan([batch, seq])?;
-        let seconds = started.elapsed().as_secs_f64();
-        self.output.text(format_args!("planned in {seconds:.2} s: {}", plan.largest()))?;
-        Ok((plan, seconds))
-    }
-
-    /// The text to train on, and the held-out one.
-    fn read_data(&self, model: LanguageModel) -> Result<(Corpus, Option<Corpus>)> {
-        let Self { options, source, settings, output, .. } = self;
-        let end = source.special_tokens("eos_token_id").first().copied();
-        let reader = Reader {
-            vocabulary: Vocabulary::new(source.tokenizer(*output)?, model.vocab_size(), end)?,
-            format: settings.format,
-            field: &settings.field,
-            context: model.context(),
-            scratch: &options.device.scratch_directory(),
-            output: *output,
-        };
-        let held_out = settings.eval.as_deref().map(|path| reader.read(path)).transpose()?;
-        held_out.iter().try_for_each(|corpus| corpus.require(2, "a held-out loss"))?;
-
-        let text = settings.text.as_deref().ok_or_else(|| invalid("--text is needed".into()))?;
-        let (corpus, [batch, seq]) = (reader.read(text)?, settings.shape());
-        corpus.require(
-            (batch * seq + 1) as u64,
-            format_args!("one batch of {batch} × {seq}; use more text, or lower --batch or --seq"),
-        )?;
-        if self
-            .saved
-            .as_ref()
-            .is_some_and(|saved| saved.state.text_fingerprint != corpus.fingerprint)
-        {
-            return Err(invalid(format!(
-                "{} is not the text of the saved run; to start a new run from its weights, give the \
-                 folder to --model",
-                text.display()
-            )));
-        }
-        Ok((corpus, held_out))
-    }
-
-    fn start(
-        mut self,
-        outline: LanguageModel,
-        weights: Option<Safetensors>,
-        folder: Option<Folder>,
-    ) -> Result<Run> {
-        let output = self.output;
-        if folder.is_none() {
-            output.log("nothing will be saved; give --out DIR to keep the result");
-        }
-        let (corpus, held_out) = self.read_data(outline)?;
-        let one_pass = corpus.batches_per_epoch(self.settings.shape()) / self.settings.accumulate;
-        self.settings.steps.get_or_insert(NonZeroU64::new(one_pass).unwrap_or(NonZeroU64::MIN));
-        let saver = folder.map(|folder| Saver::new(folder, &self.source, output)).transpose()?;
-        let weights = weights.map_or_else(|| self.source.base.weights(output), Ok)?;
-        let trainee = self.trainee(Some(&weights))?;
-
-        let (Self { source, saved, settings, .. }, base_fingerprint) =
-            (self, trainee.base_fingerprint()?);
-        let state = match saved {
-            Some(Saved { state, .. }) if state.base_fingerprint != base_fingerprint => {
-                return Err(invalid(format!(
-                    "`{}` is not the model that the saved adapter was trained on",
-                    source.base
-                )));
-            }
-            Some(Saved { state, .. }) => State { settings, ..state },
-            None => State {
-                model: source.adapter.as_ref().unwrap_or(&source.base).lasting_name(),
-                step: 0,
-                batches: 0,
-                text_fingerprint: corpus.fingerprint,
-                base_fingerprint,
-                settings,
-            },
-        };
-        output.text(format_args!(
-            "steps {} to {}, from {} tokens",
-            state.step + 1,
-            state.settings.total_steps(),
-            corpus.tokens
-        ))?;
-        Ok(Run { trainee, state, corpus, held_out, saver, interrupt: Interrupt::default(), output })
+        let run = job.start(data, weights, folder)?;
+        self.traces.record(&run.trainee.device.clone(), || run.train())
     }
 }

@@ -75,6 +75,12 @@ impl Saved {
         }
         let state =
             State::deserialize(stored).map_err(|error| wrong(format!("is malformed: {error}")))?;
+        if !(state.step..u64::MAX / 2).contains(&state.batches) {
+            return Err(wrong(format!(
+                "is malformed: {} steps cannot take {} batches",
+                state.step, state.batches
+            )));
+        }
         Ok(Self { state, optimizer: find(OPTIMIZER)? })
     }
 }

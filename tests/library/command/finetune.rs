@@ -1,6 +1,8 @@
 //! Training, planning and refusing.
 
 use serde_json::json;
+use tightrope::io::Safetensors;
+use tightrope::nn::Module;
 use tightrope::optim::{AdamW, Schedule};
 
 use super::lab::{GPT2, LLAMA, Lab, tokens};
@@ -164,6 +166,7 @@ fn bad_input_exits_with_a_message_that_names_the_cause() {
         ("--base model", 1, "is a whole model"),
         ("--text missing", 1, "cannot read missing"),
         ("--batch 18446744073709551615", 1, "lower --batch"),
+        ("--batch 99999999", 1, "has 100 tokens"),
         ("--seq 9", 1, "context of 8"),
         ("--model ./missing", 1, "neither a folder nor"),
         ("--model nobody/nothing", 1, "HF_HUB_OFFLINE"),
@@ -210,4 +213,23 @@ fn a_model_far_larger_than_the_budget_is_planned_from_its_config() {
     assert!(
         run.numbers("planned_bytes")[0] <= 2f32.powi(30) && run.numbers("uploaded_bytes")[0] > 1e9
     );
+}
+
+#[test]
+fn a_model_in_shards_trains_as_the_whole_one_does() {
+    let lab = Lab::new(GPT2);
+    let expected = lab.losses("");
+    let mut map = serde_json::Map::new();
+    for (shard, params) in lab.model.named_params().chunks(5).enumerate() {
+        let file = format!("model-{shard}.safetensors");
+        map.extend(params.iter().map(|(name, _)| (name.clone(), json!(file))));
+        let tensors = params.iter().map(|(name, param)| (name.clone(), param.tensor()));
+        Safetensors::save(lab.path(&format!("model/{file}")), tensors, &[]).unwrap();
+    }
+    std::fs::remove_file(lab.path("model/model.safetensors")).unwrap();
+    lab.finetune("").fails(1, "has no model.safetensors");
+    lab.write("model/model.safetensors.index.json", json!({ "weight_map": map }).to_string());
+    assert_eq!(lab.losses(""), expected);
+    std::fs::remove_file(lab.path("model/model-1.safetensors")).unwrap();
+    lab.finetune("").fails(1, "has no model-1.safetensors");
 }

@@ -85,6 +85,7 @@ fn a_save_is_a_hugging_face_folder_or_a_peft_adapter() {
     assert_eq!(lab.list("adapter")[..2], ["adapter_config.json", "adapter_model.safetensors"]);
     let config = lab.json("adapter/adapter_config.json");
     assert_eq!([&config["r"], &config["target_modules"]], [&json!(2), &json!(["v_proj"])]);
+    assert_eq!(config["task_type"], "CAUSAL_LM");
     std::fs::rename(lab.path("model"), lab.path("moved")).unwrap();
     lab.finetune("--model adapter").fails(1, "give --base");
     let reloaded = lab.finetune("--json --model adapter --base moved --eval text").succeeds();
@@ -232,5 +233,16 @@ fn ctrl_c_termination_and_a_closed_pipe_save_first() {
             "{stderr}"
         );
         assert_resumes_exactly(&lab);
+    }
+}
+
+#[test]
+fn no_damage_to_the_training_state_makes_it_panic() {
+    let lab = Lab::new(GPT2);
+    lab.losses("--out out --steps 1");
+    for mutation in crate::mutations::mutations(&lab.json("out/training_state.json")) {
+        lab.write("out/training_state.json", mutation.to_string());
+        let run = lab.finetune("--json --resume out --steps 2 --accumulate 1");
+        assert!(run.status == 1 || run.numbers("loss")[0] > 1.0, "{mutation}: {}", run.stderr);
     }
 }
