@@ -44,21 +44,26 @@ fn measure(name: &str, planner: Planner, budget: Bytes, offload: Offload) -> Res
 
 /// Building a step's graph and finding its cached plan includes all the work of keeping origins.
 fn origins() -> Result<()> {
-let device = Device::cpu();
-let model = Gpt2::new(&device, Gpt2Config::from_json(r#"{"n_layer": 6}"#)?.with_dropout(0.0))?;
-let [x, y] = [0, 1].map(|token| Tensor::from_vec(&device, vec![token; 2048], [4, 512]));
-let mut optimizer = AdamW::new(&model);
-drop(optimizer.step(|| model.loss(&x, &y))?);
-let started = Instant::now();
-drop(optimizer.step(|| model.loss(&x, &y))?);
-let (step, started) = (started.elapsed().as_secs_f64(), Instant::now());
-(0..20).try_for_each(|_| optimizer.plan(|| model.loss(&x, &y)).map(drop))?;
-let host = started.elapsed().as_secs_f64() / 20.0;
-println!("distilgpt2's graph, origins and cached plan: {:.1} ms, {:.2}% of a step of {step:.1} s", 1e3 * host, 100.0 * host / step);
-Ok(())
+    let device = Device::cpu();
+    let model = Gpt2::new(&device, Gpt2Config::from_json(r#"{"n_layer": 6}"#)?.with_dropout(0.0))?;
+    let [x, y] = [0, 1].map(|token| Tensor::from_vec(&device, vec![token; 2048], [4, 512]));
+    let mut optimizer = AdamW::new(&model);
+    drop(optimizer.step(|| model.loss(&x, &y))?);
+    let started = Instant::now();
+    drop(optimizer.step(|| model.loss(&x, &y))?);
+    let (step, started) = (started.elapsed().as_secs_f64(), Instant::now());
+    (0..20).try_for_each(|_| optimizer.plan(|| model.loss(&x, &y)).map(drop))?;
+    let host = started.elapsed().as_secs_f64() / 20.0;
+    println!(
+        "distilgpt2's graph, origins and cached plan: {:.1} ms, {:.2}% of a step of {step:.1} s",
+        1e3 * host,
+        100.0 * host / step
+    );
+    Ok(())
 }
 
-fn main() -> Result<()> { origins()?;
+fn main() -> Result<()> {
+    origins()?;
     let ample = Bytes::gib(64);
     for (budget, offload) in [
         (ample, Offload::Disk),
