@@ -4,7 +4,7 @@ use std::path::Path;
 
 use serde_json::json;
 use tightrope::io::Safetensors;
-use tightrope::nn::{BatchNorm, Linear, Module};
+use tightrope::nn::{BatchNorm, Linear, Lora, LoraConfig, Module};
 use tightrope::optim::AdamW;
 use tightrope::{DType, Device, ErrorKind, Offload, Tensor};
 
@@ -242,5 +242,34 @@ fn only_frozen_weights_stay_in_16_bits() {
         assert_close(&values(&AdamW::new(&model).lr(0.5).step(loss).unwrap()), &expected, 1e-6);
         assert_eq!(dtypes()[..4], [DType::F32, DType::F32, dtype, dtype]);
         assert_eq!(values(&model.1.bias.tensor().cast(DType::F32)), [-0.5; 3]);
+    }
+}
+
+#[test]
+fn frozen_weights_under_an_adapter_stream_from_their_file() {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    let model = |device: &Device| [(); 4].map(|()| Linear::new(device, 96, 96));
+    let stored = model(&Device::cpu()).named_params().into_iter();
+    Safetensors::save(
+        file.path(),
+        stored.map(|(name, param)| (name, param.tensor().cast(DType::BF16))),
+        &[],
+    )
+    .unwrap();
+    let train = |device: &Device| {
+        let (model, x) = (model(device), Tensor::ones(device, [1, 96]));
+        model.freeze();
+        Safetensors::open(file.path()).unwrap().load_into(&model, "").unwrap();
+        let mut optimizer = AdamW::new(&Lora::attach(&model, LoraConfig::new(1)).unwrap()).lr(0.01);
+        let loss =
+            || model.iter().fold(x.clone(), |x, layer| layer.forward(&x).tanh()).square().sum(..);
+        let losses = [(); 3].map(|()| optimizer.step(loss).unwrap().item::<f32>().unwrap());
+        (losses, device.memory().offloaded_bytes)
+    };
+    let (expected, _) = train(&Device::cpu());
+    for &kind in kinds() {
+        let (losses, offloaded_bytes) = train(&offloading(kind, Offload::Disk, 48 << 10));
+        assert_close(&losses, &expected, 1e-4);
+        assert!(offloaded_bytes < 2 * 96 * 96, "{offloaded_bytes} bytes hold a weight");
     }
 }

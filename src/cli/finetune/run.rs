@@ -35,7 +35,6 @@ impl Run {
             let State { step, settings, .. } = &self.state;
             let is_due = |every: Option<NonZeroU64>| every.is_some_and(|every| *step % every == 0);
             let is_last = *step >= settings.total_steps();
-
             let is_saved = (is_last || is_due(settings.save_every)) && self.save(is_last)?;
             if printed.is_ok() && (is_last || is_due(settings.eval_every)) {
                 printed = self.evaluate();
