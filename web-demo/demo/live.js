@@ -1,6 +1,6 @@
 // The live demo: choose a workload and a budget, see the plan, and run it.
 
-import { el, fill, link, radios } from "../viewer/dom.js";
+import { check, el, fill, link, radios } from "../viewer/dom.js";
 import { Viewer } from "../viewer/viewer.js";
 import { percent, size, work } from "../viewer/words.js";
 import { Planner } from "./planner.js";
@@ -50,6 +50,9 @@ export class LiveDemo {
     sourceText: (file, line) => this.#source(file)?.split("\n")[line - 1],
     listDifferences: false,
   });
+  #sizes = radios("Size", { full: "Full size", small: "Small" }, "full", (size) =>
+    this.#change({ size, budget: null }),
+  );
   #story = el("p");
   #code = el("pre");
   #slider = el("input", { type: "range", id: "budget", max: String(NOTCHES), disabled: true });
@@ -78,9 +81,7 @@ export class LiveDemo {
         radios("Workload", titles, "transformer", (problem) =>
           this.#change({ problem, budget: null }),
         ),
-        radios("Size", { full: "Full size", small: "Small" }, "full", (size) =>
-          this.#change({ size, budget: null }),
-        ),
+        this.#sizes,
       ),
       el("details", {}, el("summary", {}, this.#story), this.#code),
       el(
@@ -110,7 +111,10 @@ export class LiveDemo {
     this.#describe();
     try {
       ({ sources: this.#sources, adapter: this.#adapter } = await this.#planner.greet());
-      this.#change({ webgpu: !this.#adapter.absent });
+      // Where a full-size step would take minutes, start with one that can be run.
+      const size = this.#adapter.isSoftware ? "small" : this.#settings.size;
+      check(this.#sizes, size);
+      this.#change({ size, webgpu: !this.#adapter.absent });
     } catch (error) {
       const { message } = /** @type {Error} */ (error);
       this.#show(
@@ -212,7 +216,7 @@ export class LiveDemo {
       steps.recomputedFlops,
       steps.uploaded,
       steps.downloaded,
-    ].map((column) => column[column.length - 1]);
+    ].map((column) => column[0]);
     /** @type {(id: string, amount: number, title: string, figure: string, note: string) => HTMLElement} */
     const tile = (id, amount, title, figure, note) =>
       el(

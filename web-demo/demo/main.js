@@ -1,6 +1,6 @@
 // The demo's page: the live planner, and a viewer for files.
 
-import { el, masthead, radios } from "../viewer/dom.js";
+import { check, el, masthead, radios } from "../viewer/dom.js";
 import { Shelf } from "../viewer/shelf.js";
 import { LiveDemo } from "./live.js";
 import { library } from "./remote.js";
@@ -34,7 +34,7 @@ function read(file) {
 /** @param {"live" | "files"} tab */
 function showTab(tab) {
   [live.element.hidden, shelf.element.hidden] = [tab !== "live", tab !== "files"];
-  for (const input of tabs.querySelectorAll("input")) input.checked = input.value === tab;
+  check(tabs, tab);
   if (tab === "live") live.start();
   history.replaceState(null, "", tab === "files" ? "#files" : location.pathname);
 }

@@ -18,6 +18,13 @@ export const PROBLEMS = {
     sizes: { full: "5 blocks on 8 × 256 × 1,024", small: "3 blocks on 4 × 16 × 1,024" },
     trains: true,
   },
+  ownership: {
+    title: "Ownership",
+    story:
+      "A custom WGSL kernel with scratch and a backward, in every layer. The planner owns its memory, so it cannot leak.",
+    sizes: { full: "12 layers on 16,384 × 1,024", small: "4 layers on 4,096 × 32" },
+    trains: true,
+  },
   entropy: {
     title: "Entropy",
     story:

@@ -6,7 +6,8 @@ import assert from "node:assert/strict";
 import { readFileSync, readdirSync } from "node:fs";
 import { resolve } from "node:path";
 import { test } from "node:test";
-import { repository, setUp } from "./support.js";
+import { repository } from "../tools/browser.js";
+import { setUp } from "./support.js";
 
 const { onPage } = setUp();
 

@@ -7,6 +7,9 @@ import { choose, planned, setUp, textOf } from "./support.js";
 
 const { onPage } = setUp();
 
+/** On a software adapter, the demo starts with the small transformer. */
+const onDemo = (steps) => onPage("", (page) => planned(page).then(() => steps(page)));
+
 /** Presses Run, and stops once `steps` have run. */
 async function run(page, steps) {
   await page.getByRole("button", { name: "Run", exact: true }).click();
@@ -23,7 +26,8 @@ async function run(page, steps) {
 }
 
 test("the slider lowers a full-size model's planned peak", (t) =>
-  onPage("", async (page) => {
+  onDemo(async (page) => {
+    await choose(page, "Full size");
     await planned(page);
     const [roomy, tight] = [await planned(page, 200), await planned(page, 100)];
     t.diagnostic(`peaks of ${roomy.peak} and ${tight.peak} bytes`);
@@ -40,8 +44,7 @@ test("the slider lowers a full-size model's planned peak", (t) =>
   }));
 
 test("a small model learns under recompute and offload, at exactly the planned peak", (t) =>
-  onPage("", async (page) => {
-    await choose(page, "Small");
+  onDemo(async (page) => {
     const { peak, recomputed, offloaded } = await planned(page);
     assert.ok(recomputed > 0 && offloaded > 0, `${recomputed} recomputed, ${offloaded} offloaded`);
     const { measured, losses } = await run(page, 5);
@@ -53,7 +56,7 @@ test("a small model learns under recompute and offload, at exactly the planned p
   }));
 
 test("each problem plans at full size, and runs small at its planned peak", () =>
-  onPage("", async (page) => {
+  onDemo(async (page) => {
     const titles = Object.values(PROBLEMS).map(({ title }) => title);
     for (const title of titles.slice(1)) {
       await choose(page, title);
@@ -68,8 +71,9 @@ test("each problem plans at full size, and runs small at its planned peak", () =
   }));
 
 test("a budget that is too low is refused, with one that fits", () =>
-  onPage("", async (page) => {
+  onDemo(async (page) => {
     await choose(page, "Entropy");
+    await choose(page, "Full size");
     await planned(page);
     await page.getByLabel("Offload to host memory").uncheck();
     assert.deepEqual(await planned(page), {});

@@ -6,11 +6,9 @@ import { mkdtempSync, rmSync, writeFileSync } from "node:fs";
 import { tmpdir } from "node:os";
 import { join } from "node:path";
 import { after, before } from "node:test";
-import { fileURLToPath } from "node:url";
+
 import { launch, visit } from "../tools/browser.js";
 import { serve } from "../tools/serve.js";
-
-export const repository = fileURLToPath(new URL("../..", import.meta.url));
 
 /** Gives a test file a browser, the built demo on localhost, and a folder. */
 export function setUp(options) {

@@ -55,16 +55,13 @@ test("a report names the cause of the peak, and a buffer can be inspected", () =
       details,
       /Shape f32\[1024, 1024\] Role activations Line src\/model.rs:10 Scope body\/mlp/,
     );
-    assert.match(details, /Needed by backward of matmul at model.rs:20, until event 6/);
-    assert.match(
-      details,
-      /computed event 1 dropped, to be recomputed event 2 recomputed event 5 freed/,
-    );
+    assert.match(details, /Needed by backward of matmul at model.rs:20 until event 6/);
+    assert.match(details, /computed event 1 dropped event 2 recomputed event 5 freed/);
 
     await page.locator(".findings li .link").last().click();
     assert.match(
       await textOf(page, ".details"),
-      /^w .*copied to the tier event 3 left the device for the tier event 4/,
+      /^w .*copied to the tier event 3 left the device event 4/,
     );
   }));
 

@@ -1,14 +1,18 @@
 // Headless Chromium and the command, for the tests and the benchmark.
 
 import { existsSync } from "node:fs";
-import { delimiter, join } from "node:path";
+import { delimiter, join, resolve } from "node:path";
 import { fileURLToPath } from "node:url";
 import { chromium } from "playwright-core";
 
+export const repository = fileURLToPath(new URL("../..", import.meta.url));
+
 /** The `tightrope` command, as `cargo build` and `cargo test` leave it. */
-export const command =
-  process.env.TIGHTROPE_COMMAND ??
-  fileURLToPath(new URL("../../target/debug/tightrope", import.meta.url));
+export const command = resolve(
+  repository,
+  process.env.CARGO_TARGET_DIR ?? "target",
+  "debug/tightrope",
+);
 
 /** WebGPU in software, so that results are the same with and without a GPU. */
 const WEBGPU = ["--enable-unsafe-webgpu", "--use-webgpu-adapter=swiftshader"];

@@ -28,7 +28,7 @@ try {
   const module = join("target", TARGET, forTests ? "debug" : "release", "tightrope_demo.wasm");
   cargo("run", "--locked", "--package", "bindgen", module, join(root, "pkg"));
 } catch {
-  console.error(`The build needs cargo and its WebAssembly target: rustup target add ${TARGET}`);
+  console.error(`The build failed. It needs cargo, and this target: rustup target add ${TARGET}`);
   process.exit(1);
 }
 

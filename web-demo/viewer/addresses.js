@@ -190,7 +190,7 @@ export class AddressMap extends Plot {
 
     /** @param {string} name */
     const inksOf = (name) => [pixel(name), pixel(name, 0.8)];
-    const [reserved, staging, unmatched, ink] = ["reserved", "staging", "unmatched", "ink"].map(
+    const [reserved, staging, unmatched, ink] = ["reserved", "staging", "unmatched", "chosen"].map(
       inksOf,
     );
     for (const at of onDevice) {

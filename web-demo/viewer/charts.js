@@ -1,11 +1,11 @@
 // The charts of one trace, on one time axis, with their legend, tooltip and keys.
 
 import { AddressMap } from "./addresses.js";
-import { button, el, fill, swatch } from "./dom.js";
+import { button, el, fill, legendItems, swatch } from "./dom.js";
 import { listen } from "./gestures.js";
 import { Lanes } from "./lanes.js";
 import { moved } from "./plot.js";
-import { StackChart } from "./stack.js";
+import { StackChart, backdropOf } from "./stack.js";
 import { NONE } from "./table.js";
 import { count, eventText, lineOf, size, valueText } from "./words.js";
 
@@ -110,13 +110,7 @@ export class Charts {
       this.#device.stack = { memory, bands };
       this.#tier.stack = { memory, bands: tierBands, tier: true };
       this.#map.setPainting({ grouping, matches, chosen });
-      const keys = new Map([...bands, ...tierBands].map(({ label, colour }) => [colour, label]));
-      keys.set("reserved", "reserved, but holding nothing");
-      if (memory.staging.maxIn()) keys.set("staging", "transfer buffers");
-      fill(
-        this.#legend,
-        ...[...keys].map(([colour, label]) => el("li", {}, swatch(colour), label)),
-      );
+      fill(this.#legend, ...legendItems([...bands, ...tierBands, ...backdropOf(memory)]));
     }
     if (changed("moment")) this.#reveal(moment);
     Object.assign(this.#device.canvas, {

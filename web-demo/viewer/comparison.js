@@ -1,8 +1,8 @@
 // Two traces side by side on one scale, and how their peaks differ group by group.
 
-import { el, fill, swatch } from "./dom.js";
+import { el, fill, legendItems, swatch } from "./dom.js";
 import { Grouping } from "./groups.js";
-import { StackChart } from "./stack.js";
+import { StackChart, backdropOf } from "./stack.js";
 import { size } from "./words.js";
 
 /** @typedef {{ name: string, memory: import("./memory.js").Memory }} Named */
@@ -12,12 +12,14 @@ const LISTED_GROUPS = 12;
 export class Comparison {
   #charts = [0, 1].map(() => new StackChart("twin", "Memory on the device, by role"));
   #captions = [el("figcaption"), el("figcaption")];
+  #legend = el("ul", "legend");
   #table = el("table");
   #differences = el("details", {}, el("summary", {}, "What differs at the two peaks"), this.#table);
   element = el(
     "section",
     { className: "card comparison", hidden: true },
     ...this.#charts.map(({ canvas }, side) => el("figure", {}, this.#captions[side], canvas)),
+    this.#legend,
     this.#differences,
   );
 
@@ -41,6 +43,8 @@ export class Comparison {
       chart.repaint();
       fill(this.#captions[side], el("span", "name", name), el("b", {}, size(memory.peakBytes)));
     });
+    const bands = this.#charts.flatMap(({ stack }) => stack?.bands ?? []);
+    fill(this.#legend, ...legendItems([...bands, ...backdropOf(memory)]));
     this.#tabulate(sides, by);
   }
 

@@ -2,26 +2,22 @@
 
 import { button, el, fill, firstOf, link, swatch } from "./dom.js";
 import { ROLE_COLOURS } from "./groups.js";
-import { Arrival, Departure, NONE } from "./table.js";
-import { ROLE_NAMES, count, counted, lineOf, operatorText, size, valueText } from "./words.js";
+import { Arrival, Departure, Kind, NONE } from "./table.js";
+import { ROLE_NAMES, count, lineOf, operatorText, size, valueText } from "./words.js";
 
 /** @typedef {import("./viewer.js").State} State */
 /** @typedef {import("./memory.js").Memory} Memory */
 /** @typedef {(file: string, line: number) => string | undefined} SourceText */
 
+const LISTED_CHANGES = 6;
+
 /**
- * What happened to a value, in order. Pieces that meet one fate in a row make one entry.
+ * What happened to a value, in order.
  * @param {Memory} memory
  * @param {number[]} stays
  */
 function history({ table, inTier, isPyTorch }, stays) {
-  const { start, end, bytes, arrival, departure } = table.buffers;
-  /** @param {number} stay */
-  const freer = (stay) => {
-    const site =
-      isPyTorch && departure[stay] === Departure.freed ? table.events.site[end[stay] - 1] : NONE;
-    return table.sites[site] ? ` by ${lineOf(table, site)}` : "";
-  };
+  const { buffers, events } = table;
   const arrivals = {
     [Arrival.computed]: isPyTorch ? "allocated" : "computed",
     [Arrival.recomputed]: "recomputed",
@@ -30,37 +26,39 @@ function history({ table, inTier, isPyTorch }, stays) {
   };
   const departures = {
     [Departure.freed]: "freed",
-    [Departure.dropped]: "dropped, to be recomputed",
-    [Departure.offloaded]: "left the device for the tier",
+    [Departure.dropped]: "dropped",
+    [Departure.offloaded]: "left the device",
     [Departure.kept]: "still there",
   };
+  /** @type {(stay: number, moment: number, what: string) => { moment: number, what: string, piece: number }} */
+  const change = (stay, moment, what) => ({ moment, what, piece: buffers.piece[stay] });
   const changes = stays.flatMap((stay) => {
-    const came = {
-      moment: start[stay],
-      what: arrivals[arrival[stay]],
-      bytes: bytes[stay],
-      pieces: 1,
-    };
-    if (!inTier[stay])
-      return [
-        came,
-        { ...came, moment: end[stay], what: departures[departure[stay]] + freer(stay) },
-      ];
-    return [
-      {
-        ...came,
-        what: arrival[stay] === Arrival.existing ? "already in the tier" : "copied to the tier",
-      },
-    ];
+    const [start, end, arrival] = [buffers.start[stay], buffers.end[stay], buffers.arrival[stay]];
+    if (inTier[stay])
+      return arrival === Arrival.existing ? [change(stay, start, "already in the tier")] : [];
+    const freer = isPyTorch && events.buffer[end - 1] === stay ? events.site[end - 1] : NONE;
+    const fate =
+      departures[buffers.departure[stay]] + (freer === NONE ? "" : ` by ${lineOf(table, freer)}`);
+    return [change(stay, start, arrivals[arrival]), change(stay, end, fate)];
   });
-  /** @type {typeof changes} */
-  const merged = [];
-  for (const change of changes.sort((a, b) => a.moment - b.moment)) {
-    const last = merged.at(-1);
-    if (last?.what !== change.what) merged.push(change);
-    else Object.assign(last, { bytes: last.bytes + change.bytes, pieces: last.pieces + 1 });
-  }
-  return merged;
+  const own = new Set(stays);
+  events.kind.forEach((kind, at) => {
+    const stay = events.buffer[at];
+    if (kind === Kind.store && own.has(stay))
+      changes.push(change(stay, at + 1, "copied to the tier"));
+  });
+  return changes.sort((a, b) => a.moment - b.moment);
+}
+
+/**
+ * How often each thing happened, for a life that is too long to read.
+ * @param {{ what: string }[]} changes
+ */
+function tally(changes) {
+  /** @type {Map<string, number>} */
+  const times = new Map();
+  for (const { what } of changes) times.set(what, (times.get(what) ?? 0) + 1);
+  return [...times].map(([what, number]) => `${count(number)}\u00a0×\u00a0${what}`).join(", ");
 }
 
 export class Details {
@@ -88,34 +86,30 @@ export class Details {
     const { table } = memory;
     const { values, texts, buffers, events, kernels } = table;
     const [stays, uses] = [memory.staysOf(chosen), memory.usesOf(chosen)];
-    const pieces = new Map(
-      stays.filter((at) => !memory.inTier[at]).map((at) => [buffers.piece[at], buffers.bytes[at]]),
-    );
+    const pieces = new Map(stays.map((at) => [buffers.piece[at], buffers.bytes[at]]));
     const bytes = [...pieces.values()].reduce((sum, piece) => sum + piece, 0);
     const made = stays.find((at) => !memory.inTier[at] && buffers.arrival[at] === Arrival.computed);
     const kernel = made === undefined ? undefined : kernels[events.kernel[buffers.start[made] - 1]];
     const fused = new Set(kernel?.operators.map((operator) => table.operators[operator].name));
     const [role, site] = [values.role[chosen], values.site[chosen]];
 
-    /** @type {(moment: number, ...text: string[]) => HTMLElement} */
-    const at = (moment, ...text) => {
+    /** @type {(what: string, moment: number, prefix?: string) => HTMLElement} */
+    const timed = (what, moment, prefix = "") => {
       const go = () => this.#change({ moment: Math.min(moment, table.moments - 1) });
-      return el(
-        "li",
-        {},
-        el("span", {}, ...text),
-        link(go, moment < table.moments ? `event ${count(moment)}` : "the end"),
-      );
+      const when = moment < table.moments ? `event ${count(moment)}` : "the end";
+      return el("li", {}, el("span", {}, what), link(go, prefix, when));
     };
     const needs = firstOf(uses.toReversed(), 4, ({ operator, last }) =>
-      at(last, operatorText(table, operator), ", until"),
+      timed(operatorText(table, operator), last, "until "),
     );
-    const life = firstOf(history(memory, stays), 10, ({ moment, what, bytes, pieces: moved }) =>
-      at(moment, what, pieces.size > 1 ? ` (${counted(moved, "piece")}, ${size(bytes)})` : ""),
+    const [changes, isCut] = [history(memory, stays), pieces.size > 1];
+    const life = firstOf(changes, LISTED_CHANGES, ({ moment, what, piece }) =>
+      timed(isCut ? `piece ${piece + 1} ${what}` : what, moment),
     );
+    if (changes.length > LISTED_CHANGES) life.unshift(el("li", "muted", tally(changes)));
     /** @type {[string, import("./dom.js").Child][]} */
     const facts = [
-      ["Size", `${size(bytes)}${pieces.size > 1 ? `, in ${count(pieces.size)} pieces` : ""}`],
+      ["Size", `${size(bytes)}${isCut ? `, in ${count(pieces.size)} pieces` : ""}`],
       ["Shape", texts[values.type[chosen]]],
       ["Role", el("span", {}, swatch(ROLE_COLOURS[role]), ROLE_NAMES[role])],
       ["Line", site !== NONE && this.#line(table, site)],

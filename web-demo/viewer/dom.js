@@ -70,6 +70,24 @@ export function radios(legend, labels, initial, choose) {
 }
 
 /**
+ * Checks one of a row of radio buttons, without calling its handler.
+ * @param {HTMLElement} row
+ * @param {string} choice
+ */
+export function check(row, choice) {
+  for (const input of row.querySelectorAll("input")) input.checked = input.value === choice;
+}
+
+/**
+ * Says what each colour stands for.
+ * @param {{ label: string, colour: string }[]} bands
+ */
+export function legendItems(bands) {
+  const labels = new Map(bands.map(({ label, colour }) => [colour, label]));
+  return [...labels].map(([colour, label]) => el("li", {}, swatch(colour), label));
+}
+
+/**
  * The first items of a list, and a button for more.
  * @template Item
  * @param {Item[]} items

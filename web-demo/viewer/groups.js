@@ -150,7 +150,7 @@ export class Grouping {
   bands({ tier = false, matches, chosen = NONE } = {}) {
     const { table, inTier } = this.memory;
     const legend = [
-      { label: "the chosen tensor", colour: "ink" },
+      { label: "the chosen tensor", colour: "chosen" },
       ...this.legend,
       { label: "no match", colour: "unmatched" },
     ];

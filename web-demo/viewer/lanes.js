@@ -57,7 +57,7 @@ export class Lanes extends Plot {
     });
     const here = stays
       .filter((stay) => !memory.inTier[stay])
-      .map((stay) => ({ from: start[stay], to: end[stay], ink: "ink", thickness: 9 }));
+      .map((stay) => ({ from: start[stay], to: end[stay], ink: "chosen", thickness: 9 }));
     this.#life = [...away, ...here];
     const lanes = this.#lanes.length + Number(value !== NONE);
     this.canvas.style.height = `${lanes * LANE_HEIGHT + AXIS_HEIGHT}px`;

@@ -15,6 +15,17 @@ import { size } from "./words.js";
 /** A budget this many times the peak would flatten the chart, so it is left out. */
 const FARTHEST_BUDGET = 2.5;
 
+/**
+ * What a chart shows behind its bands.
+ * @param {import("./memory.js").Memory} memory
+ */
+export function backdropOf({ staging }) {
+  const reserved = { label: "reserved, but holding nothing", colour: "reserved" };
+  return staging.maxIn()
+    ? [reserved, { label: "transfer buffers", colour: "staging" }]
+    : [reserved];
+}
+
 export class StackChart extends Plot {
   /** @type {Stack | undefined} */
   stack;
@@ -64,7 +75,7 @@ export class StackChart extends Plot {
 
     if (this.cursor !== NONE) this.rule(this.cursor + 0.5, "ink", tier ? 0 : this.#top - 6);
     if (hasBudget) this.#markBudget(memory);
-    if (!tier) this.#markPeak(memory);
+    if (!tier) this.#markPeak(memory, hasBudget ? this.#y(budget) : -Infinity);
   }
 
   /**
@@ -100,15 +111,19 @@ export class StackChart extends Plot {
     });
   }
 
-  /** @param {import("./memory.js").Memory} memory */
-  #markPeak({ used, peak }) {
+  /**
+   * @param {import("./memory.js").Memory} memory
+   * @param {number} budgetY The label keeps off that line.
+   */
+  #markPeak({ used, peak }, budgetY) {
     const { pen } = this;
     const [x, y] = [this.x(peak + 0.5), this.#y(used.bytes[peak])];
     if (x < this.left || x > this.width) return;
     const text = `peak: ${size(used.bytes[peak])} in use`;
     const half = pen.measureText(text).width / 2 + 4;
     const centre = Math.max(this.left + half, Math.min(this.width - half, x));
-    this.label(text, centre, y - 16, { align: "center", ink: "ink", halo: true });
+    const above = Math.abs(y - 16 - budgetY) < 10 ? Math.min(y - 16, budgetY - 11) : y - 16;
+    this.label(text, centre, above, { align: "center", ink: "ink", halo: true });
     pen.fill(new Path2D(`M${x} ${y}l-5 -8h10z`));
   }
 }

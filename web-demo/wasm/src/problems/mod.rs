@@ -4,6 +4,7 @@ mod entropy;
 mod expand;
 mod holders;
 mod offload;
+mod ownership;
 mod transformer;
 
 use serde::Deserialize;
@@ -15,6 +16,7 @@ pub const SOURCES: &[(&str, &str)] = &[
     ("problems/expand.rs", include_str!("expand.rs")),
     ("problems/holders.rs", include_str!("holders.rs")),
     ("problems/offload.rs", include_str!("offload.rs")),
+    ("problems/ownership.rs", include_str!("ownership.rs")),
     ("problems/transformer.rs", include_str!("transformer.rs")),
     ("models/gpt2.rs", include_str!("../../../../src/models/gpt2.rs")),
 ];
@@ -26,6 +28,7 @@ pub enum Problem {
     Expand,
     Holders,
     Offload,
+    Ownership,
     Transformer,
 }
 
@@ -45,6 +48,7 @@ impl Problem {
             Self::Expand => expand::build(device, size),
             Self::Holders => holders::build(device, size),
             Self::Offload => offload::build(device, size),
+            Self::Ownership => ownership::build(device, size),
             Self::Transformer => transformer::build(device, size)?,
         })
     }
