@@ -199,7 +199,7 @@ export class LiveDemo {
       el(
         "p",
         {},
-        el("b", {}, "Refused, before anything ran. "),
+        el("b", {}, "This does not fit, so it was refused before anything ran. "),
         link(() => this.#moveSlider(fitsIn), `Use ${size(fitsIn)}`),
       ),
       el("pre", {}, message),

@@ -43,7 +43,7 @@ test("a report names the cause of the peak, and a buffer can be inspected", () =
       await textOf(page, ".findings"),
       /^Peak: 10 MiB .*budget of 12 MiB.*forward pass, running matmul at model.rs:20.*80% activations, 8 MiB All from model.rs:20/,
     );
-    assert.match(await textOf(page, ".holders"), /model.rs:10 4 MiB dropped/);
+    assert.match(await textOf(page, ".holders"), /model.rs:10 f32\[1024, 1024\] \+ 4 MiB dropped/);
 
     await page.mouse.click(...(await pointOf(page, "canvas.map", 5.5 / 7, 0.6)));
     assert.match(

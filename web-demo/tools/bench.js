@@ -1,4 +1,4 @@
-// Times the viewer on a trace of a million events: `node tools/bench.js [EVENTS]`.
+// Times the viewer on a trace of a million events, and the live demo's planner, in the built demo.
 
 import { execFileSync } from "node:child_process";
 import { mkdtempSync, rmSync, statSync, writeFileSync } from "node:fs";
@@ -87,9 +87,38 @@ async function measure(name, open) {
   await page.close();
 }
 
+/**
+ * Moves the slider of the full-size transformer.
+ * @param {import("playwright-core").Page} page
+ */
+async function measurePlanning(page) {
+  const settled = () => page.locator(".live[aria-busy=false]").waitFor();
+  await settled();
+  const tasks = await page.evaluateHandle(() => {
+    const durations = [0];
+    const observer = new PerformanceObserver((list) =>
+      durations.push(...list.getEntries().map((task) => task.duration)),
+    );
+    observer.observe({ type: "longtask" });
+    return durations;
+  });
+  for (const notch of ["160", "120", "90", "60"]) {
+    const began = performance.now();
+    await page.fill("#budget", notch);
+    await settled();
+    const seconds = ((performance.now() - began) / 1000).toFixed(2);
+    console.log(
+      `distilgpt2 in ${await page.innerText(".budget output")}: planned and shown in ${seconds} s`,
+    );
+  }
+  console.log(
+    `the page's longest task over 50 ms meanwhile: ${Math.max(...(await tasks.jsonValue()))} ms`,
+  );
+}
+
 const folder = mkdtempSync(join(tmpdir(), "tightrope-"));
 const [file, report] = ["trace.json", "report.html"].map((name) => join(folder, name));
-const trace = syntheticTrace(Number(process.argv[2] ?? 1e6));
+const trace = syntheticTrace(1e6);
 writeFileSync(file, JSON.stringify(trace));
 execFileSync(command, ["view", file, "-o", report]);
 console.log(`${trace.events.length} events in ${(statSync(file).size / 2 ** 20).toFixed(0)} MiB`);
@@ -101,6 +130,7 @@ try {
     page.setInputFiles("input[type=file]", file).then(() => page),
   );
   await measure("report", async () => (await visit(browser, pathToFileURL(report).href)).page);
+  await measurePlanning((await visit(browser, server.url)).page);
 } finally {
   await browser.close();
   server.close();

@@ -39,10 +39,11 @@ function layOut({ purpose, bytes, start, end }) {
     });
     queues.set(key, queue);
   }
-  // What lasts is at the bottom, as in the chart above it.
+  // What lasts is at the bottom and staging at the top, as in the chart above it.
+  const rank = [Purpose.home, Purpose.arena, Purpose.staging];
   const bases = new Float64Array(purpose.length);
   let total = 0;
-  for (const at of onDevice.sort((a, b) => purpose[b] - purpose[a])) {
+  for (const at of onDevice.sort((a, b) => rank.indexOf(purpose[a]) - rank.indexOf(purpose[b]))) {
     if (rowOf[at].base === NONE) [rowOf[at].base, total] = [total, total + rowOf[at].bytes];
     bases[at] = rowOf[at].base;
   }

@@ -59,14 +59,7 @@ export class Findings {
     fill(
       this.element,
       el("h2", {}, `Peak: ${size(memory.peakBytes)}`, el("span", {}, " ", qualifier(memory))),
-      el(
-        "p",
-        "muted",
-        "Memory is fullest ",
-        link(() => this.#change({ moment: peak }), when),
-        ". ",
-        caveats(memory),
-      ),
+      el("p", "muted", `Memory is fullest ${when}. `, caveats(memory)),
       this.#refusal(memory),
       el(
         "ol",

@@ -55,7 +55,8 @@ export class Grouping {
       }));
       return;
     }
-    this.#commonScopes = sharedDepth(sites.map((site) => site.scope).filter(Boolean));
+    const scopes = Array.from(new Set(values.site), (site) => sites[site]?.scope);
+    this.#commonScopes = sharedDepth(scopes.filter(Boolean));
     const roots = [NONE, ...sites.keys()].map((site) => this.#sitePath(site)[0]);
     const largest = this.#largest(roots);
     this.legend = [
@@ -100,7 +101,8 @@ export class Grouping {
     const [label, { file = "", scope = "" } = {}] = [lineOf(table, site), table.sites[site]];
     const line = { key: `${file}\n${label}`, label, site };
     if (this.by !== "scope") return [line];
-    const scopes = scope ? splitScope(scope).slice(this.#commonScopes) : ["outside any scope"];
+    const all = scope ? splitScope(scope) : ["outside any scope"];
+    const scopes = all.slice(Math.min(this.#commonScopes, all.length - 1));
     return [...scopes.map((name) => ({ key: name, label: name })), line];
   }
 
@@ -173,14 +175,14 @@ function splitScope(scope) {
 }
 
 /**
- * How many outer scopes all of these share, leaving each at least one.
+ * How many outer scopes all of these share.
  * @param {string[]} scopes
  */
 function sharedDepth(scopes) {
   const paths = [...new Set(scopes)].map(splitScope);
   /** @param {number} depth */
   const isShared = (depth) =>
-    paths.every((path) => path.length > depth + 1 && path[depth] === paths[0][depth]);
+    paths.every((path) => path.length > depth && path[depth] === paths[0][depth]);
   let depth = 0;
   while (paths.length > 1 && isShared(depth)) depth++;
   return depth;

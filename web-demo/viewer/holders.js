@@ -39,6 +39,7 @@ export class HolderList {
         el(
           "p",
           "muted gaps",
+          memory.isPyTorch && "Fragmentation: ",
           `${size(free)} more is reserved but holds nothing, ${percent(free, memory.reserved.bytes[moment])} of`,
           ` ${size(memory.reserved.bytes[moment])}. Its longest stretch is ${size(largest)}.`,
         ),
@@ -172,17 +173,18 @@ function holderRow(
 ) {
   const [total, colour] = [memory.used.bytes[moment], grouping.colour(value)];
   const away = [dropped && `${size(dropped)} dropped`, offloaded && `${size(offloaded)} offloaded`];
-  const notes = [...away, note].filter(Boolean).join(" · ");
+  const elsewhere = away.filter(Boolean).join(", ");
   const style = `--share: ${(100 * bytes) / (total || 1)}%; --colour: var(--${colour})`;
   return el(
     "button",
-    { type: "button", className: "row", style, title: `${label} ${notes}` },
+    { type: "button", className: "row", style, title: `${label} ${note}` },
     el(
       "span",
       "what",
       isTop && swatch(colour),
       el("span", "name", label),
-      el("small", {}, " ", notes),
+      el("small", {}, " ", note),
+      elsewhere !== "" && el("small", "away", `+ ${elsewhere}`),
     ),
     el("b", {}, size(bytes)),
     el("small", "share", percent(bytes, total)),

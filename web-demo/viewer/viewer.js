@@ -44,8 +44,9 @@ export class Viewer {
   #comparison;
   #query = el("input", {
     type: "search",
-    placeholder: "Search names, lines, shapes",
-    ariaLabel: "Search",
+    placeholder: "Search",
+    ariaLabel: "Search names, lines, scopes and shapes",
+    title: "Names, lines, scopes, shapes and roles (/)",
     oninput: () =>
       this.#state && this.#change({ matches: search(this.#state.memory.table, this.#query.value) }),
   });
