@@ -61,6 +61,24 @@ function tally(changes) {
   return [...times].map(([what, number]) => `${count(number)}\u00a0×\u00a0${what}`).join(", ");
 }
 
+/**
+ * Makes one entry of the pieces that meet the same fate at the same moment.
+ * @param {ReturnType<typeof history>} changes
+ * @param {boolean} isCut Whether the value has several pieces.
+ */
+function entries(changes, isCut) {
+  /** @type {Map<string, typeof changes>} */
+  const together = new Map();
+  for (const change of changes) {
+    const key = `${change.moment} ${change.what}`;
+    if (!together.get(key)?.push(change)) together.set(key, [change]);
+  }
+  return [...together.values()].map(({ 0: { moment, what, piece }, length }) => {
+    const subject = length > 1 ? `${count(length)} pieces ` : `piece ${piece + 1} `;
+    return { moment, text: isCut ? subject + what : what };
+  });
+}
+
 export class Details {
   element = el("section", {
     className: "card details",
@@ -103,10 +121,9 @@ export class Details {
       timed(operatorText(table, operator), last, "until "),
     );
     const [changes, isCut] = [history(memory, stays), pieces.size > 1];
-    const life = firstOf(changes, LISTED_CHANGES, ({ moment, what, piece }) =>
-      timed(isCut ? `piece ${piece + 1} ${what}` : what, moment),
-    );
-    if (changes.length > LISTED_CHANGES) life.unshift(el("li", "muted", tally(changes)));
+    const listed = entries(changes, isCut);
+    const life = firstOf(listed, LISTED_CHANGES, ({ moment, text }) => timed(text, moment));
+    if (listed.length > LISTED_CHANGES) life.unshift(el("li", "muted", tally(changes)));
     /** @type {[string, import("./dom.js").Child][]} */
     const facts = [
       ["Size", `${size(bytes)}${isCut ? `, in ${count(pieces.size)} pieces` : ""}`],

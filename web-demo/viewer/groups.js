@@ -152,7 +152,7 @@ export class Grouping {
   bands({ tier = false, matches, chosen = NONE } = {}) {
     const { table, inTier } = this.memory;
     const legend = [
-      { label: "the chosen tensor", colour: "chosen" },
+      { label: "chosen", colour: "chosen" },
       ...this.legend,
       { label: "no match", colour: "unmatched" },
     ];

@@ -20,7 +20,7 @@ const FARTHEST_BUDGET = 2.5;
  * @param {import("./memory.js").Memory} memory
  */
 export function backdropOf({ staging }) {
-  const reserved = { label: "reserved, but holding nothing", colour: "reserved" };
+  const reserved = { label: "reserved but empty", colour: "reserved" };
   return staging.maxIn()
     ? [reserved, { label: "transfer buffers", colour: "staging" }]
     : [reserved];

@@ -53,14 +53,15 @@ export const ROLE_NAMES = [
 ];
 
 /**
- * A site as `file:line`, without its folder.
+ * A site as `file:line`, without its folder unless the name says nothing alone.
  * @param {Table} table
  * @param {number} site
  */
 export function lineOf(table, site) {
   if (site === NONE) return "no line recorded";
   const { file, line, function: name } = table.sites[site];
-  const base = file.slice(Math.max(file.lastIndexOf("/"), file.lastIndexOf("\\")) + 1);
+  const parts = file.split(/[/\\]/);
+  const base = parts.slice(/(\bmod\.rs|__init__\.py)$/.test(file) ? -2 : -1).join("/");
   return line ? `${base}:${line}` : name || base;
 }
 
