@@ -195,9 +195,6 @@ for (const protocol of [2, 5]) {
       );
       assert.match(findings, /100% activations, 6 MiB All from net.py:41/);
       await page.getByRole("button", { name: "net.py:41", exact: true }).click();
-      assert.match(
-        await textOf(page, ".details"),
-        /net.py:41 in forward .*Called from \/work\/train.py:7/,
-      );
+      assert.match(await textOf(page, ".details"), /net.py:41 in forward .*Called from train.py:7/);
     }));
 }

@@ -174,9 +174,11 @@ export class Details {
     const callers = [];
     for (let at = table.sites[site]?.caller ?? NONE; at !== NONE; at = table.sites[at].caller)
       callers.push(at);
-    return (
-      callers.length > 0 &&
-      el("ul", {}, ...firstOf(callers, 4, (at) => el("li", {}, this.#line(table, at))))
-    );
+    /** @param {number} at */
+    const caller = (at) => {
+      const { file, function: name } = table.sites[at];
+      return el("li", { title: file }, el("code", {}, lineOf(table, at)), name && ` in ${name}`);
+    };
+    return callers.length > 0 && el("ul", {}, ...firstOf(callers, 4, caller));
   }
 }
