@@ -8,14 +8,14 @@
 mod file;
 mod perfetto;
 mod query;
-#[cfg(not(target_family = "wasm"))]
+#[cfg(feature = "report")]
 mod report;
 mod snapshot;
 mod summary;
 mod tables;
 
 pub use query::{Holder, Need};
-#[cfg(not(target_family = "wasm"))]
+#[cfg(feature = "report")]
 pub use report::write_report;
 pub use tables::{
     Arrival, Buffer, Departure, Event, EventKind, Kernel, Operator, Phase, Purpose, Role, Segment,

@@ -3,6 +3,11 @@
 use std::io::{self, BufWriter, Write};
 use std::path::Path;
 
+use base64::engine::general_purpose::STANDARD;
+use base64::write::EncoderWriter;
+use flate2::Compression;
+use flate2::write::GzEncoder;
+
 use super::Trace;
 use super::file::replace_file;
 use crate::{Error, ErrorKind, Result};
@@ -27,6 +32,8 @@ const SCRIPT: &[&str] = viewer!("js":
 /// Writes a page that shows traces in a browser, and needs no other file and no network. Two traces
 /// open side by side. A failure leaves an earlier file as it was.
 ///
+/// It needs the `report` feature, which is on by default.
+///
 /// # Errors
 /// If there is no trace, or the file cannot be written.
 pub fn write_report(traces: &[Trace], path: impl AsRef<Path>) -> Result<()> {
@@ -46,12 +53,16 @@ fn write_page(mut page: impl Write, traces: &[Trace]) -> io::Result<()> {
     writeln!(page, "{before}<style>\n{}</style>", STYLES.concat())?;
     writeln!(page, "<script type=\"text/plain\" id=\"worker\">\n{}</script>", joined(WORKER))?;
     writeln!(page, "<script type=\"module\">\n{}</script>", joined(SCRIPT))?;
-    write!(page, "<script type=\"application/json\" id=\"traces\">")?;
-    for (position, trace) in traces.iter().enumerate() {
-        page.write_all(if position == 0 { b"[" } else { b"," })?;
-        trace.write(WithoutMarkup(&mut page)).map_err(io::Error::other)?;
+    for trace in traces {
+        // A browser unpacks a trace far sooner than it would read it as HTML, and no name in it can
+        // be taken for markup.
+        write!(page, "<script type=\"text/plain\" class=\"trace\">")?;
+        let mut packed =
+            GzEncoder::new(EncoderWriter::new(&mut page, &STANDARD), Compression::fast());
+        trace.write(&mut packed).map_err(io::Error::other)?;
+        writeln!(packed.finish()?.finish()?, "</script>")?;
     }
-    write!(page, "]</script>{after}")?;
+    page.write_all(after.as_bytes())?;
     page.flush()
 }
 
@@ -66,23 +77,4 @@ fn joined(modules: &[&str]) -> String {
         }
     }
     script
-}
-
-/// Writes JSON so that no name in it can end its script element. `<` occurs only within strings.
-struct WithoutMarkup<W>(W);
-
-impl<W: Write> Write for WithoutMarkup<W> {
-    fn write(&mut self, json: &[u8]) -> io::Result<usize> {
-        for (position, part) in json.split(|&byte| byte == b'<').enumerate() {
-            if position > 0 {
-                self.0.write_all(br"\u003c")?;
-            }
-            self.0.write_all(part)?;
-        }
-        Ok(json.len())
-    }
-
-    fn flush(&mut self) -> io::Result<()> {
-        self.0.flush()
-    }
 }

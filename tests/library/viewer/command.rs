@@ -3,7 +3,9 @@
 use std::fs;
 use std::path::Path;
 
-use serde_json::{Value, json};
+use base64::prelude::*;
+use flate2::read::GzDecoder;
+use serde_json::json;
 use tightrope::trace::Trace;
 use tightrope::{Device, Tensor, scope};
 
@@ -13,9 +15,12 @@ use crate::command::tightrope;
 /// The traces in a report, found as a browser would find them.
 fn embedded(report: &Path) -> Vec<Trace> {
     let page = fs::read_to_string(report).unwrap();
-    let json = page.split_once("id=\"traces\">").unwrap().1.split_once('<').unwrap().0;
-    let traces: Vec<Value> = serde_json::from_str(json).unwrap();
-    traces.iter().map(|trace| Trace::from_json(trace.to_string().as_bytes()).unwrap()).collect()
+    let unpack = |element: &str| {
+        let packed = BASE64_STANDARD.decode(element.split_once('<').unwrap().0).unwrap();
+        let json = std::io::read_to_string(GzDecoder::new(&packed[..])).unwrap();
+        Trace::from_json(json.as_bytes()).unwrap()
+    };
+    page.split("class=\"trace\">").skip(1).map(unpack).collect()
 }
 
 #[test]
@@ -52,6 +57,7 @@ fn a_report_holds_the_whole_trace_and_no_markup_from_it() {
         .unwrap();
     plan.trace().save(folder.path().join("plan.json")).unwrap();
     assert_eq!(tightrope(folder.path(), "view plan.json -o page.html").status, 0);
+    assert!(!fs::read_to_string(folder.path().join("page.html")).unwrap().contains("<img"));
     assert_eq!(embedded(&folder.path().join("page.html")), [plan.trace().clone()]);
 }
 
