@@ -40,7 +40,7 @@ export function launch({ webgpu = true } = {}) {
  */
 export async function visit(browser, url, options = {}) {
   const page = await browser.newPage({ viewport: { width: 1440, height: 900 }, ...options });
-  page.setDefaultTimeout(120_000);
+  page.setDefaultTimeout(300_000);
   /** @type {string[]} */
   const errors = [];
   page.on("console", (line) => line.type() === "error" && errors.push(line.text()));
