@@ -10,11 +10,12 @@ use super::{Device, Value};
 use crate::trace::{Role, Site};
 use crate::{Bytes, DType};
 
-/// A line is reported once it has reached a new high this many times in a row. A healthy loop
-/// grows twice at most: when it loads its state, and when it first holds the last step's result.
+/// A line is reported once it has gained a value this many times in a row. A healthy loop gains
+/// twice at most: when it loads its state, and when it first holds the last step's result.
 const SUSPICIOUS_STREAK: usize = 3;
-/// It takes this many if its values only get larger, which shuffled lengths also do for a while.
-const SUSPICIOUS_SWELLING: usize = 8;
+/// It takes this many new highs if there are pauses between them, or if its values only get
+/// larger, which shuffled lengths also do for a while.
+const SUSPICIOUS_CLIMB: usize = 8;
 
 /// Every value that takes memory at one moment. It keeps none of them alive, and prints as a list.
 #[derive(Clone, Debug)]
@@ -67,16 +68,40 @@ pub struct Growth {
 #[derive(Debug)]
 pub struct LeakWatch {
     device: Device,
-    streaks: BTreeMap<Site, Streak>,
+    histories: BTreeMap<Site, History>,
 }
 
+/// What a watch remembers of one line.
 #[derive(Debug, Default)]
-struct Streak {
+struct History {
     most_bytes: u64,
-    /// How many checks in a row have raised that, and where it stood before them.
-    length: usize,
+    most_values: usize,
+    last_bytes: u64,
+    /// How many checks in a row have raised `most_values`.
+    streak: usize,
+    /// How many checks have raised either since the line last shrank, and its bytes before them.
+    climb: usize,
     from_bytes: u64,
-    from_values: usize,
+}
+
+impl History {
+    /// Takes in one more check, and tells whether the line looks like a leak.
+    fn is_suspicious_after(&mut self, bytes: u64, values: usize) -> bool {
+        let gains_value = values > self.most_values;
+        let is_high = gains_value || bytes > self.most_bytes;
+        if !is_high && bytes < self.last_bytes {
+            self.climb = 0;
+        }
+        if self.climb == 0 {
+            self.from_bytes = self.last_bytes;
+        }
+        self.streak = if gains_value { self.streak + 1 } else { 0 };
+        self.climb += usize::from(is_high);
+        self.most_bytes = self.most_bytes.max(bytes);
+        self.most_values = self.most_values.max(values);
+        self.last_bytes = bytes;
+        is_high && (self.streak >= SUSPICIOUS_STREAK || self.climb >= SUSPICIOUS_CLIMB)
+    }
 }
 
 impl LiveValue {
@@ -135,26 +160,21 @@ impl Snapshot {
 }
 
 impl LeakWatch {
-    /// Call this at one place in the loop, once a step. It returns the lines that have gained a value
-    /// at each of the last three calls, or bytes at each of the last eight, largest growth first.
+    /// Call this at one place in the loop, once a step. It returns the lines that have just grown,
+    /// largest growth first, if they have gained a value at each of the last three calls, or have
+    /// reached eight new highs without shrinking in between.
     pub fn check(&mut self) -> Vec<Growth> {
         let mut lines = self.device.snapshot().by_line();
         for site in lines.keys() {
-            self.streaks.entry(site.clone()).or_default();
+            self.histories.entry(site.clone()).or_default();
         }
         let mut leaks = Vec::new();
-        for (site, streak) in &mut self.streaks {
+        for (site, history) in &mut self.histories {
             let line = lines.remove(site);
-            let from_values = line.as_ref().map_or(0, |line| line.values);
-            let Some(line) = line.filter(|line| line.bytes > streak.most_bytes) else {
-                *streak =
-                    Streak { length: 0, from_bytes: streak.most_bytes, from_values, ..*streak };
-                continue;
-            };
-            (streak.length, streak.most_bytes) = (streak.length + 1, line.bytes);
-            let piles_up = line.values >= streak.from_values + streak.length;
-            if streak.length >= if piles_up { SUSPICIOUS_STREAK } else { SUSPICIOUS_SWELLING } {
-                leaks.push(Growth { added_bytes: line.bytes - streak.from_bytes, ..line });
+            let (bytes, values) = line.as_ref().map_or((0, 0), |line| (line.bytes, line.values));
+            if history.is_suspicious_after(bytes, values) {
+                let added_bytes = bytes.saturating_sub(history.from_bytes);
+                leaks.extend(line.map(|line| Growth { added_bytes, ..line }));
             }
         }
         leaks.sort_by_key(|line| Reverse(line.added_bytes));
@@ -186,7 +206,7 @@ impl Device {
     /// # Ok::<(), tightrope::Error>(())
     /// ```
     pub fn watch_leaks(&self) -> LeakWatch {
-        LeakWatch { device: self.clone(), streaks: BTreeMap::new() }
+        LeakWatch { device: self.clone(), histories: BTreeMap::new() }
     }
 
     /// For tests: calls `work` twice, and panics if the second call leaves more values or more

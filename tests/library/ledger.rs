@@ -151,6 +151,23 @@ fn one_tensor_that_keeps_growing_is_reported_too() {
 }
 
 #[test]
+fn a_leak_is_reported_if_it_pauses_or_follows_something_larger() {
+    let device = Device::cpu();
+    let make = |len: usize| Tensor::ones(&device, [len]).eval().unwrap();
+    let first_report = |period: usize| {
+        let (mut watch, large) = (device.watch_leaks(), make(10_000));
+        assert_eq!(watch.check(), []);
+        drop(large);
+        let mut history = Vec::new();
+        (0..100).position(|step| {
+            history.extend((step % period == 0).then(|| make(10)));
+            !watch.check().is_empty()
+        })
+    };
+    assert_eq!([1, 10].map(first_report), [Some(3), Some(80)]);
+}
+
+#[test]
 fn the_assertion_catches_values_and_graphs_that_are_kept() {
     let device = Device::cpu();
     let complaint = |work: &mut dyn FnMut()| {
