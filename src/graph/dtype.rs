@@ -38,6 +38,11 @@ impl DType {
         matches!(self, Self::BF16 | Self::F16)
     }
 
+    /// Whether the two are the same, or floats of any widths.
+    pub(crate) fn mixes_with(self, other: Self) -> bool {
+        self.widened() == other.widened()
+    }
+
     /// The type in which arithmetic on it is done.
     pub(crate) fn widened(self) -> Self {
         if self.is_narrow() { Self::F32 } else { self }

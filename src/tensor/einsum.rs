@@ -140,6 +140,10 @@ impl Term {
     fn keeping(self, needed: &[Label]) -> Self {
         let (labels, summed): (Vec<Label>, Vec<Label>) =
             self.labels.iter().partition(|label| needed.contains(label));
+        // Even a sum over no axes would widen a 16-bit factor, which a product then needs a copy of.
+        if summed.is_empty() && self.tensor.dtype().is_float() {
+            return self;
+        }
         Self {
             tensor: self
                 .tensor
@@ -169,11 +173,13 @@ impl Term {
             let sides = [down, across].map(|side| term.lengths(side).iter().product());
             term.arranged(&[&batch, down, across].concat())
                 .reshape([&term.lengths(&batch)[..], &sides].concat())
+                .autocast_factor()
         };
         let shape = [a.lengths(&batch), a.lengths(&rows), b.lengths(&columns)].concat();
         Self {
             tensor: matrices(&a, &rows, &depth)
                 .product(&matrices(&b, &depth, &columns))
+                .autocast_result()
                 .reshape(shape),
             labels,
         }

@@ -53,7 +53,9 @@ impl Tensor {
     /// axis 0. Duplicates are summed in a fixed order.
     #[track_caller]
     pub fn scatter_add(&self, axis: isize, index: &Self, source: &Self) -> Self {
-        source.expect_dtype("scatter_add", "source", self.dtype());
+        if !source.dtype().mixes_with(self.dtype()) {
+            source.expect_dtype("scatter_add", "source", self.dtype());
+        }
         if index.numel() == 0 {
             return self + source.none_of_it().sum(0);
         }

@@ -40,14 +40,15 @@ pub fn invertible<const N: usize, const M: usize>(
         .pin(|| outputs.each_ref().map(|y| y.apply(Op::Alias(Derivative::Identity), y.shape())));
     let random_states = || inputs.map(|x| x.device().random_state());
     let before = random_states();
-    let rebuilt = inverse(stand_ins.each_ref());
+    let mut rebuilt = inverse(stand_ins.each_ref());
     assert!(
         random_states() == before,
         "invertible: the inverse draws random numbers, as dropout does"
     );
-    for (x, back) in inputs.iter().zip(&rebuilt) {
-        let fits = (x.shape(), x.dtype()) == (back.shape(), back.dtype());
+    for (x, back) in inputs.iter().zip(&mut rebuilt) {
+        let fits = x.shape() == back.shape() && x.dtype().mixes_with(back.dtype());
         assert!(fits, "invertible: the inverse gives {back:?} for {x:?}");
+        *back = back.cast(x.dtype());
     }
 
     let op = Op::Alias(Derivative::Inverse { inputs: N, outputs: M });

@@ -59,9 +59,7 @@ impl Param {
     /// parameter then has that type.
     #[track_caller]
     pub fn set(&self, value: Tensor) {
-        let own = self.tensor().dtype();
-        let are_floats = own.is_float() && value.dtype().is_float();
-        self.assert_accepts("set", &value.cast(if are_floats { own } else { value.dtype() }));
+        self.assert_accepts_any_width("set", &value);
         self.replace(owned_copy(value, &self.0.label));
     }
 
@@ -92,6 +90,12 @@ impl Param {
 
     pub(super) fn replace(&self, value: Tensor) {
         let _previous = std::mem::replace(&mut *lock(&self.0.current), value);
+    }
+
+    #[track_caller]
+    pub(super) fn assert_accepts_any_width(&self, operator: &str, value: &Tensor) {
+        let (own, given) = (self.tensor().dtype(), value.dtype());
+        self.assert_accepts(operator, &value.cast(if own.mixes_with(given) { own } else { given }));
     }
 
     #[track_caller]

@@ -14,10 +14,11 @@ impl Tensor {
     /// `momentum` of the distance. That happens once, however often the planner recomputes it.
     ///
     /// # Panics
-    /// If `sample` does not have the parameter's shape, type and device.
+    /// If `sample` does not have the parameter's shape, type and device. Floats may differ in
+    /// width.
     #[track_caller]
     pub fn with_running_mean(&self, param: &Param, sample: &Self, momentum: f64) -> Self {
-        param.assert_accepts("with_running_mean", sample);
+        param.assert_accepts_any_width("with_running_mean", sample);
         let carrier = self.derive(
             Op::Alias(Derivative::Identity),
             &[self, sample],
@@ -44,7 +45,8 @@ pub(crate) fn running_updates(outputs: &[Tensor]) -> Vec<(Param, Tensor)> {
         let earlier = updates.iter().position(|(other, _)| other.identity() == param.identity());
         let mean = earlier.map_or_else(|| param.tensor(), |at| updates.remove(at).1);
         let sample = Tensor { node: Handle::to(&node.inputs[1]) };
-        updates.push((param.clone(), mean * (1.0 - momentum) + sample * *momentum));
+        let moved = &mean * (1.0 - momentum) + sample * *momentum;
+        updates.push((param.clone(), moved.cast(mean.dtype())));
     }
     updates
 }

@@ -7,7 +7,7 @@ use tightrope::nn::Linear;
 use tightrope::optim::AdamW;
 use tightrope::{
     Attention, Conv, DType, Device, DeviceKind, Offload, Param, Role, Step, Tensor, autocast, bf16,
-    f16,
+    f16, invertible,
 };
 
 use crate::support::*;
@@ -169,6 +169,37 @@ fn mixed_precision_gradients_are_close_to_f32s() {
                 assert_ne!(got, want);
             }
         }
+    }
+}
+
+#[test]
+fn einsum_follows_autocast_and_copies_no_weight() {
+    let device = Device::cpu();
+    let (x, w) = (data(&device, [4, 256], 0), data(&device, [256, 256], 1));
+    let w = w.cast(DType::BF16).eval().unwrap();
+    let [got, want] =
+        autocast(DType::BF16, || [Tensor::einsum("ij,kj->ik", [&x, &w]), x.matmul(w.t())]);
+    let [peak, least] = [&got, &want].map(|y| device.plan([y]).unwrap().peak_bytes());
+    assert_eq!((got.dtype(), peak), (DType::BF16, least));
+    assert_eq!(stored(&got), stored(&want));
+}
+
+#[test]
+fn scatters_inverses_and_running_means_take_floats_of_any_width() {
+    let device = Device::cpu();
+    let wide = floats(&device, &[1.0, 2.0], [2]);
+    for dtype in NARROW {
+        let (x, index) = (wide.cast(dtype).eval().unwrap(), integers(&device, &[1, 1], [2]));
+        assert_eq!(values(&wide.scatter_add(0, &index, &x)), [1.0, 5.0]);
+        assert_eq!(values(&x.scatter_add(0, &index, &wide)), [1.0, 5.0]);
+
+        let [y] = invertible([&x], |[x]| [x.square()], |[y]| [y.sqrt()]);
+        assert_eq!(values(&y.sum(0).grad([&x]).unwrap()[0]), [2.0, 4.0]);
+
+        let (w, mean) = (Param::new(wide.clone()), Param::new(x));
+        let loss = || w.tensor().with_running_mean(&mean, &(&wide * 3.0), 0.5).sum(0);
+        drop(AdamW::new(&w).step(loss).unwrap());
+        assert_eq!((mean.tensor().dtype(), stored(&mean.tensor())), (dtype, vec![2.0, 4.0]));
     }
 }
 
