@@ -7,7 +7,7 @@
 use std::sync::Arc;
 
 use crate::graph::kernel::WORKGROUP;
-use crate::graph::{Custom, Port, Shapes};
+use crate::graph::{Custom, Limits, Port, Shapes};
 
 #[derive(Debug)]
 pub(super) struct Call {
@@ -28,6 +28,16 @@ impl Call {
     pub fn rows(&self) -> usize {
         let shapes = self.definition.shapes(self.input_shapes.clone());
         shapes[&self.definition.outputs[0].name][..self.definition.parallel_axes].iter().product()
+    }
+
+    /// Whether so many rows are too much for one launch, or give pieces longer than `piece_len`.
+    pub fn is_too_much(&self, rows: usize, limits: &Limits, piece_len: usize) -> bool {
+        let part = self.part(rows);
+        // No cut saves the scratch that even one row needs.
+        let most_scratch = limits.binding_elements().min(piece_len + self.part(1).scratch());
+        part.largest_output() > piece_len
+            || part.scratch() > most_scratch
+            || part.flops() > limits.work
     }
 
     /// The parallel axes have length one, but for the last, which has all the rows.
@@ -62,10 +72,12 @@ impl Part<'_> {
         self.definition.ports().map(|port| self.len(port) as u64).sum()
     }
 
-    /// The elements in the largest output, or in the scratch.
-    pub fn largest_result(&self) -> usize {
-        let results = self.definition.ports().take(self.definition.results());
-        results.map(|port| self.len(port)).max().unwrap_or(0)
+    fn largest_output(&self) -> usize {
+        self.definition.outputs.iter().map(|port| self.len(port)).max().unwrap_or(0)
+    }
+
+    fn scratch(&self) -> usize {
+        self.definition.scratch.as_ref().map_or(0, |(port, _)| self.len(port))
     }
 
     pub fn flops(&self) -> u64 {

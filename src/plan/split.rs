@@ -9,7 +9,7 @@ use std::ops::Range;
 
 use rustc_hash::FxHashMap;
 
-use super::call::{Call, Part};
+use super::call::Call;
 use super::program::{Access, Operation, OperationId, Program, ValueId};
 use crate::graph::kernel::{KernelKind, RESULT, WORKGROUP};
 use crate::graph::{Costs, DType, Limits, WORD, aligned};
@@ -142,7 +142,7 @@ pub(super) fn split(
     for (id, operation) in program.operations.iter().enumerate() {
         let result = operation.result();
         if let Some(call) = &operation.call {
-            tiling.add_call(id, operation, call, limits.work, piece_len);
+            tiling.add_call(id, operation, call, limits, piece_len);
             if tiling.tiles.len() > max_tiles {
                 return None;
             }
@@ -223,14 +223,13 @@ impl Tiling {
         id: OperationId,
         operation: &Operation,
         call: &Call,
-        work: u64,
+        limits: &Limits,
         piece_len: usize,
     ) {
         let cut = |ranges: &[Range<usize>]| {
             let rows = ranges[0].len();
-            let is_too_much = |part: Part| part.largest_result() > piece_len || part.flops() > work;
             let halved = || {
-                (rows > 1 && is_too_much(call.part(rows)))
+                (rows > 1 && call.is_too_much(rows, limits, piece_len))
                     .then(|| Cut { axis: 0, length: rows.next_power_of_two() / 2 })
             };
             operation.accesses[1..]

@@ -77,10 +77,15 @@ pub(super) fn gradients(
     };
     // Made again, the outputs merge with the originals when the step is planned.
     let outputs = call(definition, &Vec::from_iter(inputs));
+    // An empty batch gives a shared input a gradient too, and no kernel can be launched on nothing.
+    if outputs.iter().all(|output| output.numel() == 0) {
+        return inputs.iter().map(|input| Some(input.zeros_like())).collect();
+    }
     let mut sums: Vec<Option<Tensor>> = vec![None; outputs.len()];
     for (node, gradient) in upstream {
         if let Recipe::Op(Op::Custom { output, .. }) = node.recipe {
-            sums[output] = Some(sums[output].take().map_or(gradient.clone(), |sum| sum + gradient));
+            sums[output] =
+                Some(sums[output].take().map_or(gradient.cast(DType::F32), |sum| sum + gradient));
         }
     }
     let names: Vec<String> =

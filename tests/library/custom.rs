@@ -238,6 +238,36 @@ fn copy() -> CustomOpBuilder {
 }
 
 #[test]
+fn scratch_of_a_fixed_size_does_not_cut_a_call_into_single_rows() {
+    let op = copy().parallel_axes(1).scratch(|_| 1 << 16).cpu(|mut launch| {
+        launch.output::<f32>("y").copy_from_slice(launch.input("x"));
+    });
+    let device = with_budget(DeviceKind::Cpu, 384 << 10);
+    let [y] = op.build().unwrap().call([&Tensor::ones(&device, [4096, 32])]);
+    let total = y.sum(..);
+    assert!(device.plan([&total]).unwrap().launches() < 100);
+    assert_eq!(values(&total), [4096.0 * 32.0]);
+}
+
+#[test]
+fn a_backward_gets_f32_gradients_and_an_empty_batch_gives_zeros() {
+    let x = data(&Device::cpu(), [0, 2]);
+    let w = data(x.device(), [2]);
+    let backward = CustomOp::builder("dw").input("dy", DType::F32);
+    let backward = backward.output("dw", DType::F32, |_| vec![2]).build().unwrap();
+    let op = copy().shared_input("w", DType::F32).backward_op(&backward).build().unwrap();
+    let [y] = op.call([&x, &w]);
+    assert_eq!(values(&grad(&y.sum(..), [&w]).unwrap()[0]), [0.0, 0.0]);
+
+    let op = copy().backward(|t| {
+        assert_eq!(t["dy"].dtype(), DType::F32);
+        vec![("dx", t["dy"].clone())]
+    });
+    let [y] = op.build().unwrap().call([&w]);
+    assert_eq!(values(&grad(&y.cast(DType::BF16).sum(0), [&w]).unwrap()[0]), [1.0, 1.0]);
+}
+
+#[test]
 fn bad_declarations_are_refused_by_name() {
     let complaints = [
         (copy().input("x", DType::I32), "two tensors are named `x`"),

@@ -63,7 +63,7 @@ pub(super) fn check(call: &Call, limits: &Limits) -> Result<()> {
     let problem = match definition.ports().find(|port| row.len(port) > most) {
         Some(port) => format!(
             "needs {} of `{}` at once, and this device binds at most {}; declare more parallel axes",
-            Bytes::new(row.len(port) as u64 * WORD),
+            Bytes::new((row.len(port) as u64).saturating_mul(WORD)),
             port.name,
             Bytes::new(limits.binding_bytes),
         ),
