@@ -41,7 +41,7 @@ mod verify;
 use std::ops::Range;
 use std::sync::Arc;
 
-pub(crate) use fuse::Credit;
+pub(crate) use fuse::{Credit, Fused};
 pub(crate) use program::Home;
 use program::{Value, ValueId};
 pub(crate) use reason::Reason;

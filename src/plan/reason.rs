@@ -38,7 +38,9 @@ impl Reason {
                 "it is a copy in which each row that a custom operator reads is in one piece"
             }
             Self::Hinted => "a hint asks for it",
-            Self::Transient => "an extreme is sought in it, or it passes through in small pieces",
+            Self::Transient => {
+                "a product or a search for an extreme reads it, a small piece at a time"
+            }
             Self::Gathered => "it is gathered early, so that its table can be dropped",
             Self::Shared => "several kernels use it, and it is smaller than what it is made from",
             Self::Repeated => "it is small, and a broadcast repeats it many times",

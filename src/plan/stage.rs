@@ -61,7 +61,11 @@ fn split_off_parts(
         home: Home::Arena,
         transient: false,
         hint: None,
-        reason: Reason::Partial,
+        reason: if program.checks.contains(&first.result()) {
+            Reason::Check
+        } else {
+            Reason::Partial
+        },
         grain: 1,
         ..program.values[first.result()].clone()
     };

@@ -1,9 +1,12 @@
 //! Plans and runs in the user's terms: lines, holders, refusals and traces.
 
+use tightrope::models::{Gpt2, Gpt2Config};
 use tightrope::nn::{Linear, Module};
 use tightrope::optim::AdamW;
 use tightrope::trace::{Arrival, Departure, EventKind, Phase, Purpose, Source, Trace};
-use tightrope::{Device, DeviceKind, Effect, Hint, Offload, Plan, Role, Tensor, grad, scope};
+use tightrope::{
+    Device, DeviceKind, Effect, Hint, Offload, Param, Plan, Role, Step, Tensor, grad, scope,
+};
 
 use crate::support::{assert_close, kinds, offloading, on, values, with_budget};
 
@@ -76,6 +79,33 @@ fn each_line_is_a_view_or_fused_or_allocates_with_a_reason() {
 }
 
 #[test]
+fn a_gather_is_fused_although_its_indices_are_checked() {
+    let device = Device::cpu();
+    // So many indices are checked in two stages.
+    for count in [5, 100_000] {
+        let (table, index) = (data(&device, [4, 8]), Tensor::from_fn(&device, [count], |_| 3));
+        let (rows, line) = (table.embedding(&index), line!());
+        let plan = device.plan([&rows.exp().sum(1)]).unwrap();
+        let gather = plan.lines().into_iter().find(|found| found.site.line == line).unwrap();
+        assert_eq!((gather.effect, gather.bytes, gather.kernels.len()), (Effect::Fused, 0, 1));
+        let trace = plan.trace();
+        assert!(trace.kernels.iter().any(|kernel| kernel.name.starts_with("check#")), "{plan}");
+    }
+}
+
+#[test]
+fn an_update_that_does_not_read_its_parameter_is_explained() {
+    let device = Device::cpu();
+    let value = data(&device, [4, 4]).exp();
+    let w = Param::new(data(&device, [4, 4]));
+    w.name_once("w");
+    let plan = Step::new(&device).update(&w, value).plan().unwrap();
+    assert_accounts_for_every_byte(&plan);
+    let named = plan.holders().into_iter().filter(|holder| holder.name.is_some());
+    assert_eq!(named.map(|holder| holder.bytes).collect::<Vec<_>>(), [64]);
+}
+
+#[test]
 fn two_operators_that_need_one_tensor_are_two_holders_of_one_buffer() {
     let device = Device::cpu();
     let [w, u, v] = [(); 3].map(|()| data(&device, [16, 16]));
@@ -127,6 +157,36 @@ fn assert_accounts_for_every_byte(plan: &Plan) {
         let in_model = holder.site.as_ref().is_some_and(|site| site.file == file!());
         assert!(in_model && holder.reason.is_some() && holder.role.is_some(), "{holder}");
     }
+}
+
+/// The holders at the peak leave under 1% to padding, and each has a name or a line in `folder`.
+fn assert_peak_is_explained(trace: &Trace, folder: &str) {
+    assert_sound(trace);
+    let (holders, planned) = (trace.holders(trace.peak_moment()), trace.steps[0].planned_bytes);
+    let held: u64 = holders.iter().map(|holder| holder.bytes).sum();
+    assert!((planned - planned / 100..=planned).contains(&held), "{held} of {planned}");
+    for holder in holders {
+        let file = &holder.site.as_ref().unwrap().file;
+        assert!(holder.name.is_some() || file.contains(folder) || file == file!(), "{holder}");
+    }
+}
+
+#[test]
+fn the_peak_of_gpt2_is_explained_in_its_own_lines() {
+    let device = with_budget(DeviceKind::Cpu, 1400 << 20);
+    let model = Gpt2::new(&device, Gpt2Config::from_json(r#"{"n_layer": 6}"#).unwrap()).unwrap();
+    let tokens = Tensor::from_fn(&device, [4, 512], |_| 0);
+    let plan = AdamW::new(&model).plan(|| model.loss(&tokens, &tokens)).unwrap();
+    assert_peak_is_explained(plan.trace(), "models");
+}
+
+#[cfg(feature = "cli")]
+#[test]
+fn the_peak_of_jasper_is_explained_in_its_own_lines() {
+    let folder = tempfile::tempdir().unwrap();
+    let arguments = "bench jasper --device cpu --budget 300MiB --offload none --dry-run --trace t";
+    crate::command::tightrope(folder.path(), arguments).succeeds();
+    assert_peak_is_explained(&Trace::open(folder.path().join("t")).unwrap(), "workloads.rs");
 }
 
 #[test]

@@ -9,7 +9,7 @@ mod nest;
 
 use std::sync::Arc;
 
-pub(crate) use credit::Credit;
+pub(crate) use credit::{Credit, Fused};
 
 use super::program::{Home, Operation, Program, Value, ValueId};
 use super::simplify::Simplified;

@@ -3,10 +3,13 @@
 use std::sync::Arc;
 
 use crate::graph::{DType, Graph};
-use crate::plan::{self, Command, Home};
+use crate::plan::{self, Command, Fused, Home, Reason};
 use crate::runtime::capture::Capture;
 use crate::runtime::planning::Accepted;
 use crate::runtime::{Device, Label, Origin, Residence};
+
+/// The name of all the arithmetic that tests a line's indices or its condition.
+pub(super) const CHECK: &str = "check";
 
 pub(in crate::runtime) struct Account {
     pub(super) plan: Arc<plan::Plan>,
@@ -67,6 +70,13 @@ impl Account {
             new_input_bytes: arriving.map(|(_, value)| value.bytes()).sum(),
             plan,
         }
+    }
+
+    /// What reports call an operator that is fused into this operation.
+    pub(super) fn name_of<'a>(&self, operation: usize, fused: &'a Fused) -> &'a str {
+        let result = &self.plan.values[self.plan.operations[operation].0];
+        let is_check = result.reason == Reason::Check && result.origin == fused.origin;
+        if is_check { CHECK } else { fused.op.name() }
     }
 
     /// The bytes that go to the device, and those that leave it.

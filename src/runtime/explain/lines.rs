@@ -4,8 +4,9 @@ use std::fmt;
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::Account;
+use super::account::{Account, CHECK};
 use crate::Bytes;
+use crate::plan::Reason;
 use crate::trace::{Site, Trace};
 
 /// How many kernels a line names.
@@ -73,9 +74,11 @@ pub(super) fn lines(account: &Account, trace: &Trace) -> Vec<Line> {
         found.raise(origin.site(), if node.op.computes() { Effect::Merged } else { Effect::View });
     }
 
+    // Checks are left out: their four bytes would hide that a gather is fused.
     for kernel in &trace.kernels {
-        for &operator in &kernel.operators {
-            let site = trace.sites[trace.operators[operator].site].clone();
+        let operators = kernel.operators.iter().map(|&operator| &trace.operators[operator]);
+        for operator in operators.filter(|operator| operator.name != CHECK) {
+            let site = trace.sites[operator.site].clone();
             let line = found.raise(site, Effect::Fused);
             let kernels = &mut found.lines[line].kernels;
             kernels.extend((kernels.last() != Some(&kernel.name)).then(|| kernel.name.clone()));
@@ -85,7 +88,8 @@ pub(super) fn lines(account: &Account, trace: &Trace) -> Vec<Line> {
     let own_values = &trace.values[..trace.values.len() - account.bystanders.len()];
     let mut line_of = vec![None; trace.values.len()];
     for (id, value) in own_values.iter().enumerate() {
-        let (Some(site), Some(reason)) = (value.site, &value.reason) else { continue };
+        let reason = value.reason.as_ref().filter(|&reason| reason != Reason::Check.text());
+        let (Some(site), Some(reason)) = (value.site, reason) else { continue };
         let line = *line_of[id].insert(found.raise(trace.sites[site].clone(), Effect::Allocates));
         let reasons = &mut found.lines[line].reasons;
         reasons.extend((!reasons.contains(reason)).then(|| reason.clone()));
@@ -114,9 +118,10 @@ impl fmt::Display for Line {
                 if rest.is_empty() { Ok(()) } else { write!(f, " and {} more", rest.len()) }
             }
             Effect::Allocates => {
-                write!(f, "allocates {}", Bytes::new(self.bytes))?;
-                if self.peak_bytes < self.bytes {
-                    write!(f, ", at most {} at once", Bytes::new(self.peak_bytes))?;
+                let [all, most] = [self.bytes, self.peak_bytes].map(|n| Bytes::new(n).to_string());
+                write!(f, "allocates {all}")?;
+                if most != all {
+                    write!(f, ", at most {most} at once")?;
                 }
                 write!(f, " ({})", self.reasons.join("; "))
             }

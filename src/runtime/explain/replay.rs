@@ -259,7 +259,10 @@ impl<'a> Replay<'a> {
         for (&(operation, value), &last) in &self.last_reads {
             let reads = self.account.plan.operations[operation].1.reads.iter();
             let mut operators: Vec<usize> = (reads.filter(|(read, _)| *read == value))
-                .map(|(_, by)| self.tracer.operator(&self.account.origins[by.origin], by.op.name()))
+                .map(|(_, by)| {
+                    (&self.account.origins[by.origin], self.account.name_of(operation, by))
+                })
+                .map(|(origin, name)| self.tracer.operator(origin, name))
                 .collect();
             if operators.is_empty() {
                 let kernel = &self.tracer.trace.kernels[self.rows.kernels[operation].0];

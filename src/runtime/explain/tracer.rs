@@ -5,7 +5,7 @@ use rustc_hash::FxHashMap;
 use super::replay::Replay;
 use super::{Account, Measurement};
 use crate::graph::{DType, NodeId};
-use crate::plan::{Credit, Home, Reason};
+use crate::plan::{Home, Reason};
 use crate::runtime::{Label, Origin};
 use crate::trace::{
     Arrival, Buffer, Departure, Kernel, Operator, Phase, Purpose, Role, Segment, Site, Source,
@@ -105,18 +105,16 @@ impl Tracer {
             _ => Phase::Forward,
         };
 
+        // A parameter is one tensor before and after its update, whichever the plan lists first.
         let mut sources = FxHashMap::default();
         let mut values = Vec::new();
         for value in &plan.values {
             let label = match value.home {
-                // A parameter is one tensor before and after its update.
-                Home::Updated(n) => {
-                    values.push(sources[&n]);
+                Home::Source(n) | Home::Updated(n) => {
+                    let (label, reason) = (&account.sources[n], Reason::Source.text());
+                    let add = || self.add_value(label, value.dtype, &value.shape, reason);
+                    values.push(*sources.entry(n).or_insert_with(add));
                     continue;
-                }
-                Home::Source(n) => {
-                    sources.insert(n, self.trace.values.len());
-                    account.sources[n].clone()
                 }
                 Home::Output(n) if n < account.outputs.len() => account.outputs[n].clone(),
                 Home::Output(_) | Home::Arena => {
@@ -133,11 +131,11 @@ impl Tracer {
         }
 
         let mut kernels = Vec::new();
-        for (number, (result, credit)) in plan.operations.iter().enumerate() {
+        for (number, (result, _)) in plan.operations.iter().enumerate() {
             let result = &plan.values[*result];
             let is_update = matches!(result.home, Home::Updated(_));
             let phase = if is_update { Phase::Update } else { phase_of(result.origin) };
-            kernels.push((self.add_kernel(account, credit, result.origin, number), phase));
+            kernels.push((self.add_kernel(account, number), phase));
         }
         Rows { values, kernels }
     }
@@ -161,17 +159,12 @@ impl Tracer {
         push(&mut self.trace.values, value)
     }
 
-    fn add_kernel(
-        &mut self,
-        account: &Account,
-        credit: &Credit,
-        root: NodeId,
-        number: usize,
-    ) -> usize {
-        let fused = credit.operators.iter().map(|fused| (fused.origin, fused.op.name()));
+    fn add_kernel(&mut self, account: &Account, number: usize) -> usize {
+        let (result, credit) = &account.plan.operations[number];
+        let fused = credit.operators.iter().map(|by| (by.origin, account.name_of(number, by)));
         let mut fused: Vec<(NodeId, &str)> = fused.collect();
         if fused.is_empty() {
-            fused.push((root, "copy"));
+            fused.push((account.plan.values[*result].origin, "copy"));
         }
         let name = format!("{}#{number}", fused[fused.len() - 1].1);
         // An operator that comes twice counts at its last place, so that the root stays last.
