@@ -1,41 +1,54 @@
-// A power of two of threads, the lanes, share each result. They are neighbours when the terms are
-// contiguous, and far apart when the results are, so that loads coalesce either way.
+// A power of two of threads, the lanes, share each result. When the terms are contiguous, lanes are
+// neighbours and a quad is four terms. When the results are, lanes are far apart and a quad is four
+// results. So loads coalesce either way.
 
 constexpr int LANES = 4;
 constexpr int LANES_ARE_ADJACENT = 5;
+constexpr int WARP = 32;
 
 KERNEL(const Launch launch) {
-    __shared__ unsigned totals[WORKGROUP];
+    __shared__ Quad shared[WORKGROUP];
 
     const int thread = threadIdx.x;
     const int lanes = launch.argument(LANES);
-    const int rows = WORKGROUP / lanes;
+    const int lane_bits = __ffs(lanes) - 1, row_bits = __ffs(WORKGROUP) - 1 - lane_bits;
     const bool adjacent = launch.argument(LANES_ARE_ADJACENT);
-    const int lane = adjacent ? thread % lanes : thread / rows;
-    const int result = launch.workgroup() * rows + (adjacent ? thread / lanes : thread % rows);
+    const int lane = adjacent ? thread & (lanes - 1) : thread >> row_bits;
+    const int row = adjacent ? thread >> lane_bits : thread & ((1 << row_bits) - 1);
+    const int result = (launch.workgroup() << row_bits) + row;
     const bool has_result = result < launch.argument(RESULTS);
 
-    unsigned total = IDENTITY;
+    Quad totals = {{IDENTITY, IDENTITY, IDENTITY, IDENTITY}};
     if (has_result) {
+#pragma unroll 1
         for (int term = lane; term < launch.argument(TERMS); term += lanes) {
-            const Element point = launch.element(result, term);
-            total = combine(total, point.live ? point.value : IDENTITY);
+            const Points p = launch.points(result, term);
+            EACH(point) totals.at[point] = combine(totals.at[point], p.live[point] ? p.values.at[point] : IDENTITY);
         }
+    }
+    if (adjacent) {
+        totals.at[0] = combine(combine(totals.at[0], totals.at[1]), combine(totals.at[2], totals.at[3]));
     }
 
     for (int distance = lanes / 2; distance > 0; distance /= 2) {
-        // The upper half hands over to the lower, whose slots nobody has read yet.
-        if (lane >= distance && lane < 2 * distance) {
-            totals[thread] = total;
+        const int partner = adjacent ? distance : distance << row_bits;
+        Quad other = totals;
+        if (partner < WARP) {
+            EACH(point) if (point == 0 || !adjacent) other.at[point] = __shfl_down_sync(~0u, totals.at[point], partner);
+        } else {
+            // The upper half hands over to the lower, whose slots nobody has read yet.
+            if (lane >= distance && lane < 2 * distance) shared[thread] = totals;
+            __syncthreads();
+            if (lane < distance) other = shared[thread + partner];
         }
-        __syncthreads();
-        if (lane < distance) {
-            total = combine(total, totals[thread + distance * (adjacent ? 1 : rows)]);
-        }
+        EACH(point) totals.at[point] = combine(totals.at[point], other.at[point]);
     }
 
     if (has_result && lane == 0) {
-        unsigned& stored = launch.memory0[launch.element(result, 0).address];
-        stored = launch.argument(ACCUMULATE) ? combine(stored, total) : total;
+        const Points p = launch.points(result, 0);
+        EACH(point) if (point < (adjacent ? 1 : p.count)) {
+            unsigned& stored = launch.memory0[p.address[point]];
+            stored = launch.argument(ACCUMULATE) ? combine(stored, totals.at[point]) : totals.at[point];
+        }
     }
 }

@@ -7,10 +7,10 @@ use serde_json::json;
 use tightrope::{Bytes, Device, Plan, Result, Step, Tensor};
 
 use crate::dry_run::StepPlan;
-use crate::options::{self, DeviceOptions};
+use crate::options::{self, DeviceOptions, Precision};
 use crate::output::Output;
 use crate::recording::TraceOptions;
-use crate::workloads::{Backward, Name, Workload};
+use crate::workloads::{Backward, Name, Weights, Workload};
 
 #[derive(Args)]
 pub struct Bench {
@@ -24,6 +24,12 @@ pub struct Bench {
     #[arg(long, default_value = "2", value_parser = options::positive)]
     steps: usize,
 
+    /// Download nothing, and give the published models random weights
+    #[arg(long)]
+    random_weights: bool,
+    /// The type of products and activations
+    #[arg(long, value_enum, default_value = "f32")]
+    precision: Precision,
     /// Plan a step and stop
     #[arg(long)]
     dry_run: bool,
@@ -35,7 +41,11 @@ pub struct Bench {
 impl Bench {
     pub fn run(&self, output: Output) -> Result<()> {
         let device = self.device.open()?;
-        let mut workload = self.workload.build(&device, output)?;
+        let weights =
+            if self.random_weights { Weights::Random } else { Weights::Published(output) };
+        let (Workload { loss, backward }, precision) =
+            (self.workload.build(&device, weights)?, self.precision);
+        let mut workload = Workload { loss: Box::new(move || precision.apply(&loss)), backward };
         let started = Instant::now();
         let plan = workload.plan(&device)?;
         let plan_seconds = started.elapsed().as_secs_f64();

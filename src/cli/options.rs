@@ -18,9 +18,12 @@ pub struct DeviceOptions {
     #[arg(long, value_name = "SIZE")]
     budget: Option<Budget>,
 
-    /// Where to run; auto is CUDA, else a wgpu GPU, else the CPU
-    #[arg(long, value_enum, default_value = "auto")]
+    /// Where to run: cpu, wgpu, cuda, or cuda:N for another card; auto is CUDA, else a wgpu GPU, else the CPU
+    #[arg(long, default_value = "auto")]
     device: Choice,
+    /// On CUDA, round the factors of f32 products to TF32 for the tensor cores
+    #[arg(long)]
+    tf32: bool,
 
     /// Where values go that do not fit; auto is host memory for a discrete GPU, and else disk
     #[arg(long, value_enum, default_value = "auto")]
@@ -55,12 +58,26 @@ impl FromStr for Budget {
     }
 }
 
-#[derive(Clone, Copy, ValueEnum)]
+#[derive(Clone, Copy)]
 enum Choice {
     Auto,
-    Cpu,
-    Wgpu,
-    Cuda,
+    Kind(DeviceKind),
+    Cuda(usize),
+}
+
+impl FromStr for Choice {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        match text.strip_prefix("cuda:") {
+            Some(index) => index
+                .parse()
+                .map(Self::Cuda)
+                .map_err(|_| invalid(format!("`{index}` is not the number of a card"))),
+            None if text == "auto" => Ok(Self::Auto),
+            None => text.parse().map(Self::Kind),
+        }
+    }
 }
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -95,11 +112,10 @@ impl DeviceOptions {
     pub fn open(&self) -> Result<Device> {
         let builder = match self.device {
             Choice::Auto => Device::builder(),
-            Choice::Cpu => Device::builder().kind(DeviceKind::Cpu),
-            Choice::Wgpu => Device::builder().kind(DeviceKind::Wgpu),
-            Choice::Cuda => Device::builder().kind(DeviceKind::Cuda),
+            Choice::Kind(kind) => Device::builder().kind(kind),
+            Choice::Cuda(index) => Device::builder().cuda(index),
         };
-        let builder = builder.offload(match self.offload {
+        let builder = builder.tf32(self.tf32).offload(match self.offload {
             Tier::Auto => Offload::Auto,
             Tier::None => Offload::None,
             Tier::Host => Offload::Host,

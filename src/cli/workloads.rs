@@ -3,6 +3,7 @@
 //! `benches/torch_baseline.py` has the same ones in PyTorch, with the same inputs.
 
 use clap::ValueEnum;
+use tightrope::io::Safetensors;
 use tightrope::models::{LanguageModel, ResNet, ResNetConfig};
 use tightrope::nn::{BatchNorm, Conv1d};
 use tightrope::optim::{AdamW, Sgd};
@@ -43,9 +44,37 @@ pub enum Backward {
     Sgd(Sgd),
 }
 
+/// Where a published model's weights come from. Time and memory do not depend on it.
+#[derive(Clone, Copy)]
+pub enum Weights {
+    Published(Output),
+    Random,
+}
+
+/// A model's name, and as much of its config as gives its shapes.
+type Model = (&'static str, &'static str);
+
+const RESNET18: Model =
+    ("timm/resnet18.a1_in1k", r#"{"architecture": "resnet18", "num_classes": 1000}"#);
+const DISTILGPT2: Model = ("distilbert/distilgpt2", r#"{"model_type": "gpt2", "n_layer": 6}"#);
+const SMOLLM2: Model = (
+    "HuggingFaceTB/SmolLM2-135M-Instruct",
+    r#"{"model_type": "llama", "vocab_size": 49152, "hidden_size": 576, "intermediate_size": 1536,
+        "num_hidden_layers": 30, "num_attention_heads": 9, "num_key_value_heads": 3,
+        "max_position_embeddings": 8192, "tie_word_embeddings": true}"#,
+);
+
+impl Weights {
+    fn fetch(self, (name, shapes): Model) -> Result<(String, Option<Safetensors>)> {
+        let Self::Published(output) = self else { return Ok((shapes.to_owned(), None)) };
+        let files = ModelFiles::new(name)?;
+        Ok((files.config(output)?, Some(files.weights(output)?)))
+    }
+}
+
 impl Name {
     /// The inputs are real data, which the first step brings to the device.
-    pub fn build(self, device: &Device, output: Output) -> Result<Workload> {
+    pub fn build(self, device: &Device, weights: Weights) -> Result<Workload> {
         Ok(match self {
             Self::EntropyForward => {
                 Workload { backward: Backward::Gradients(Vec::new()), ..entropy(device) }
@@ -54,11 +83,9 @@ impl Name {
             Self::GatherMulSum => gather_mul_sum(device),
             Self::OffloadMul => offload_mul(device),
             Self::Jasper => jasper(device),
-            Self::Resnet18 => resnet18(device, output)?,
-            Self::Gpt2 => language_model(device, "distilbert/distilgpt2", [4, 512], output)?,
-            Self::Smollm2 => {
-                language_model(device, "HuggingFaceTB/SmolLM2-135M-Instruct", [1, 1024], output)?
-            }
+            Self::Resnet18 => resnet18(device, weights)?,
+            Self::Gpt2 => language_model(device, DISTILGPT2, [4, 512], weights)?,
+            Self::Smollm2 => language_model(device, SMOLLM2, [1, 1024], weights)?,
         })
     }
 }
@@ -185,10 +212,10 @@ fn jasper(device: &Device) -> Workload {
     }
 }
 
-fn resnet18(device: &Device, output: Output) -> Result<Workload> {
-    let files = ModelFiles::new("timm/resnet18.a1_in1k")?;
-    let model = ResNet::new(device, &ResNetConfig::from_json(&files.config(output)?)?)?;
-    model.load(&files.weights(output)?)?;
+fn resnet18(device: &Device, weights: Weights) -> Result<Workload> {
+    let (config, weights) = weights.fetch(RESNET18)?;
+    let model = ResNet::new(device, &ResNetConfig::from_json(&config)?)?;
+    weights.iter().try_for_each(|weights| model.load(weights))?;
     let images =
         Tensor::from_fn(device, [32, 3, 224, 224], |at| (uniform(1, at) * 2.0 - 1.0) as f32);
     let labels = Tensor::from_fn(device, [32], |at| (uniform(2, at) * 1000.0) as i32);
@@ -200,13 +227,13 @@ fn resnet18(device: &Device, output: Output) -> Result<Workload> {
 
 fn language_model(
     device: &Device,
-    id: &str,
+    model: Model,
     batch: [usize; 2],
-    output: Output,
+    weights: Weights,
 ) -> Result<Workload> {
-    let files = ModelFiles::new(id)?;
-    let model = LanguageModel::from_json(device, &files.config(output)?, Some(0.0))?;
-    model.load(&files.weights(output)?)?;
+    let (config, weights) = weights.fetch(model)?;
+    let model = LanguageModel::from_json(device, &config, Some(0.0))?;
+    weights.iter().try_for_each(|weights| model.load(weights))?;
     let vocabulary = model.vocab_size() as f64;
     let tokens = Tensor::from_fn(device, batch, move |at| (uniform(1, at) * vocabulary) as i32);
     Ok(Workload {

@@ -1,6 +1,7 @@
 //! The kinds of device, and how one is chosen.
 
 use std::fmt;
+use std::path::PathBuf;
 use std::str::FromStr;
 use std::sync::Arc;
 
@@ -50,19 +51,45 @@ impl FromStr for DeviceKind {
     }
 }
 
-/// Opens a device whose limits are its own or `cap`, whichever is stricter.
+/// What the user asks of a backend.
+#[derive(Clone, Debug)]
+pub(crate) struct Settings {
+    /// A device's limits are its own or these, whichever are stricter.
+    pub cap: Limits,
+    pub index: usize,
+    pub tf32: bool,
+    pub cublas: bool,
+    pub kernel_cache: Option<PathBuf>,
+}
+
+impl Default for Settings {
+    fn default() -> Self {
+        let variable =
+            |name| std::env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
+        let caches = (variable("XDG_CACHE_HOME").or_else(|| variable("LOCALAPPDATA")))
+            .or_else(|| Some(std::env::home_dir()?.join(".cache")));
+        let kernel_cache = caches.map(|caches| caches.join("tightrope").join("kernels"));
+        Self { cap: Limits::default(), index: 0, tf32: false, cublas: true, kernel_cache }
+    }
+}
+
 pub(crate) async fn open(
     kind: DeviceKind,
-    cap: Limits,
+    settings: &Settings,
     ledger: &Arc<Ledger>,
 ) -> Result<Box<dyn Backend>> {
-    let ledger = ledger.clone();
+    if settings.index > 0 && kind != DeviceKind::Cuda {
+        let message =
+            format!("there is no {kind}:{}; only CUDA devices have an index", settings.index);
+        return Err(Error::new(ErrorKind::Unavailable, message));
+    }
+    let (ledger, cap) = (ledger.clone(), settings.cap);
     Ok(match kind {
         DeviceKind::Cpu => Box::new(super::cpu::Cpu::open(cap, ledger)),
         #[cfg(feature = "wgpu")]
         DeviceKind::Wgpu => Box::new(super::wgpu::Wgpu::open(cap, ledger).await?),
         #[cfg(feature = "cuda")]
-        DeviceKind::Cuda => Box::new(super::cuda::Cuda::open(cap, ledger)?),
+        DeviceKind::Cuda => Box::new(super::cuda::Cuda::open(settings, ledger)?),
         #[allow(unreachable_patterns, reason = "it is reached when a feature is off")]
         _ => {
             let message = format!("tightrope was built without its `{kind}` feature");
@@ -72,13 +99,16 @@ pub(crate) async fn open(
 }
 
 /// Opens the first real GPU, or else the CPU, which is faster than any emulated one.
-pub(crate) async fn open_best(cap: Limits, ledger: &Arc<Ledger>) -> Result<Box<dyn Backend>> {
+pub(crate) async fn open_best(
+    settings: &Settings,
+    ledger: &Arc<Ledger>,
+) -> Result<Box<dyn Backend>> {
     for kind in [DeviceKind::Cuda, DeviceKind::Wgpu] {
-        if let Ok(backend) = open(kind, cap, ledger).await
+        if let Ok(backend) = open(kind, settings, ledger).await
             && !backend.description().is_software
         {
             return Ok(backend);
         }
     }
-    open(DeviceKind::Cpu, cap, ledger).await
+    open(DeviceKind::Cpu, settings, ledger).await
 }

@@ -17,7 +17,7 @@ use std::sync::Arc;
 
 use futures::future::{BoxFuture, FutureExt};
 pub use kind::DeviceKind;
-pub(crate) use kind::{open, open_best};
+pub(crate) use kind::{Settings, open, open_best};
 pub(crate) use ledger::{Charge, Ledger};
 pub use tier::Offload;
 pub(crate) use tier::{Extent, HostMemory, Loader, PART_BYTES, Tier, Transfer};
@@ -26,7 +26,7 @@ pub(crate) use wgpu::check_custom_wgsl;
 
 use crate::Result;
 use crate::graph::kernel::{Kernel, Launch};
-use crate::graph::{Costs, Limits};
+use crate::graph::{Costs, Limits, Products};
 
 /// Work that may have to wait for the device. In a browser, it cannot block.
 pub(crate) type Pending<'a, T> = BoxFuture<'a, Result<T>>;
@@ -58,7 +58,7 @@ pub(crate) trait Backend: Send {
         bytes: &'a mut [u8],
     ) -> Pending<'a, ()>;
 
-    fn compile<'a>(&'a mut self, kernel: &'a Kernel) -> Pending<'a, Compiled>;
+    fn compile<'a>(&'a mut self, kernels: &'a [&Kernel]) -> Pending<'a, Vec<Compiled>>;
 
     /// Starts launches that the plan's verifier has accepted.
     fn submit<'a>(&'a mut self, batch: Batch<'a>) -> Pending<'a, ()>;
@@ -81,7 +81,13 @@ pub(crate) trait Backend: Send {
     /// Waits for all launches and transfers, and reports any failure of it.
     fn wait(&mut self) -> Pending<'_, ()>;
 
-    /// After a wait, the nanoseconds of each launch that was [timed](Batch::is_timed) since the last
+    /// Ends a step whose transfers have been waited for. A device may return before its launches are
+    /// done if a failure of one makes every later call fail, so that no wrong result can be read.
+    fn end_step(&mut self) -> Pending<'_, ()> {
+        self.wait()
+    }
+
+    /// After a step, the nanoseconds of each launch that was [timed](Batch::is_timed) since the last
     /// call. A device that cannot tell gives none.
     fn take_times(&mut self) -> Vec<u64> {
         Vec::new()
@@ -98,6 +104,7 @@ pub(crate) struct Description {
     pub has_own_memory: bool,
     pub limits: Limits,
     pub costs: Costs,
+    pub products: Products,
     /// The budget when the user names none.
     pub free_bytes: u64,
     /// Device memory that transfers and launch arguments take, whatever the plan.

@@ -211,6 +211,8 @@ pub(crate) struct Launch {
     pub accumulate: bool,
     /// Arithmetic operations, counted against [`Limits::work`](super::Limits::work).
     pub work: u64,
+    /// For a product, memory that it may use as it likes.
+    pub workspace: Option<Region>,
     pub custom: Option<Box<CustomLaunch>>,
 }
 

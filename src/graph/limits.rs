@@ -104,6 +104,8 @@ pub(crate) struct Costs {
     pub bytes_per_second: f64,
     /// A long reduction with fewer results than this is done in two stages, to fill the device.
     pub parallel_results: usize,
+    /// Likewise a long scatter with fewer rows than this.
+    pub parallel_rows: usize,
 }
 
 impl Costs {
@@ -113,6 +115,7 @@ impl Costs {
         pointwise_flops_per_second: 2e10,
         bytes_per_second: 2e10,
         parallel_results: 64,
+        parallel_rows: 1,
     };
 
     #[cfg(any(feature = "wgpu", feature = "cuda"))]
@@ -122,6 +125,7 @@ impl Costs {
         pointwise_flops_per_second: 5e12,
         bytes_per_second: 5e11,
         parallel_results: 512,
+        parallel_rows: 1 << 16,
     };
 }
 
@@ -154,8 +158,18 @@ impl TierCosts {
     }
 }
 
+/// What a device's fastest products need.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Products {
+    /// Whether both factors have to be of one type.
+    pub equal_factors: bool,
+    /// The most workspace that one can use.
+    pub workspace_bytes: u64,
+}
+
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Profile {
+    pub products: Products,
     pub limits: Limits,
     pub costs: Costs,
     pub tier: Option<TierCosts>,

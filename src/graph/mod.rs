@@ -15,7 +15,7 @@ pub(crate) use custom::{Custom, MAX_CUSTOM_RANK, Port};
 pub use dtype::{DType, Element};
 pub use hint::Hint;
 pub use limits::Limits;
-pub(crate) use limits::{Costs, Profile, TierCosts, aligned};
+pub(crate) use limits::{Costs, Products, Profile, TierCosts, aligned};
 pub(crate) use op::{BinaryOp, Derivative, Op, ReduceOp, UnaryOp};
 
 /// The size of a kernel's register, and of the widest element.

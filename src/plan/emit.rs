@@ -188,6 +188,7 @@ impl Emitter<'_> {
             scalars: Vec::new(),
             accumulate: false,
             work: len as u64,
+            workspace: None,
             custom: None,
         }
     }
@@ -222,6 +223,7 @@ impl Emitter<'_> {
             scalars: operation.scalars.clone(),
             accumulate: tile.effect == Effect::Accumulate,
             work: tile.points().saturating_mul(operation.work_per_point()),
+            workspace: run.workspace.map(|slot| self.slot_region(slot)),
             custom: None,
         }
     }
@@ -259,6 +261,7 @@ impl Emitter<'_> {
             scalars: Vec::new(),
             accumulate: false,
             work: part.flops(),
+            workspace: None,
             custom: Some(Box::new(CustomLaunch { shapes, groups: part.groups() })),
         }
     }

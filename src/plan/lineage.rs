@@ -4,7 +4,7 @@ use super::order::Schedule;
 use super::program::Program;
 use super::sequence::overwritten_values;
 use super::split::{PieceId, TileId, Tiling};
-use crate::graph::Profile;
+use crate::graph::{Products, Profile};
 
 #[derive(Clone)]
 pub(super) struct Recipe {
@@ -30,6 +30,7 @@ pub(super) struct Lineage {
     /// For each position, whether it belongs to the backward pass or the update.
     pub is_backward: Vec<bool>,
     pub position_of: Vec<usize>,
+    pub products: Products,
     /// The elements in the largest piece that passes through the arena.
     pub largest_piece: usize,
     /// The time to fetch each streamed source, and to store each streamed result, once.
@@ -106,6 +107,7 @@ impl Lineage {
             clock,
             is_backward,
             position_of,
+            products: profile.products,
             largest_piece,
             streaming_seconds,
         }

@@ -12,7 +12,7 @@ use rustc_hash::FxHashMap;
 use super::call::Call;
 use super::program::{Access, Operation, OperationId, Program, ValueId};
 use crate::graph::kernel::{KernelKind, RESULT, WORKGROUP};
-use crate::graph::{Costs, DType, Limits, WORD, aligned};
+use crate::graph::{Costs, DType, Limits, Products, WORD, aligned};
 
 pub(super) type PieceId = usize;
 pub(super) type TileId = usize;
@@ -81,6 +81,21 @@ impl Tile {
             None if self.effect == Effect::Clear => 0,
             None => self.points() * operation.flops_per_point(),
         }
+    }
+
+    /// Room for a deep product to sum its depth in parallel parts. It shrinks with the tile.
+    pub fn workspace_bytes(&self, operation: &Operation, products: &Products) -> u64 {
+        const PARTS: u64 = 16;
+        const LEAST_DEPTH: u64 = 512;
+        let (KernelKind::Matmul, [.., m, n, k]) = (operation.kind, &self.ranges[..]) else {
+            return 0;
+        };
+        let [m, n, k] = [m, n, k].map(|range| range.len() as u64);
+        let bytes = aligned(
+            (PARTS * m * n).min((m + n) * k / 2).min(products.workspace_bytes / WORD) as usize,
+            DType::F32,
+        );
+        if k >= LEAST_DEPTH && bytes >= 2 * WORD * self.points() / k { bytes } else { 0 }
     }
 
     /// The time that the cost table gives it.

@@ -1,4 +1,4 @@
-//! Stage: do a long reduction with few results in two steps.
+//! Stage: do a long reduction or scatter with few results in two steps.
 //!
 //! The first step has many results, so it fills the device, and no sum runs on for so long that
 //! rounding swallows its terms.
@@ -6,7 +6,7 @@
 use std::sync::Arc;
 
 use super::Reason;
-use super::program::{Access, Home, Operation, Program, Value};
+use super::program::{Access, Home, Operation, Program, Value, ValueId};
 use crate::graph::kernel::{Body, Bounds, Instruction, KernelKind, RESULT, Scalar};
 use crate::graph::{BinaryOp, Costs, DType, ReduceOp, shape};
 
@@ -15,6 +15,9 @@ const TERMS_PER_PART: usize = 1 << 14;
 
 /// With this many terms for each result, a reduction is staged however many results it has.
 const MAX_TERMS: usize = 1 << 20;
+
+/// The fewest terms that one copy of a scatter's result is worth.
+const TERMS_PER_SCATTER: usize = 256;
 
 pub(super) fn stage(program: &mut Program, costs: &Costs) {
     for mut operation in std::mem::take(&mut program.operations) {
@@ -29,8 +32,79 @@ pub(super) fn stage(program: &mut Program, costs: &Costs) {
             let merge = split_off_parts(program, &mut operation, reduce, terms / TERMS_PER_PART);
             program.operations.push(std::mem::replace(&mut operation, merge));
         }
+        if operation.kind == KernelKind::Scatter
+            && let Some(merge) = split_off_scatters(program, &mut operation, costs)
+        {
+            program.operations.push(std::mem::replace(&mut operation, merge));
+        }
         program.operations.push(operation);
     }
+}
+
+/// Gives a long scatter with few rows a few copies of its result to add to, and returns their sum.
+fn split_off_scatters(
+    program: &mut Program,
+    first: &mut Operation,
+    costs: &Costs,
+) -> Option<Operation> {
+    let result = program.values[first.result()].clone();
+    let (rows, terms) = first.extents.split_at(first.parallel);
+    let [rows, terms] = [rows, terms].map(|axes| axes.iter().product::<usize>());
+    // The copies stay small beside what the scatter reads.
+    let room = first.inputs().map(|input| program.values[input].len()).max()? / 4;
+    let (axis, len) = (first.parallel, result.len());
+    let parts = (costs.parallel_rows / rows)
+        .min(terms / TERMS_PER_SCATTER)
+        .min(room / len)
+        .min(*first.extents.get(axis)?);
+    if parts < 2 {
+        return None;
+    }
+    divide_axis(first, axis, parts, 0);
+    first.parallel += 1;
+    let (parts, dtype, whole) = (first.extents[axis], result.dtype, first.result());
+    let partial = add_partial(program, whole, vec![parts, len]);
+    first.accesses[RESULT].value = Some(partial);
+    first.accesses[RESULT].strides[axis] = len as i64;
+    let accesses =
+        vec![Access::plain(whole, vec![1, 0]), Access::plain(partial, vec![1, len as i64])];
+    Some(merge(first, ReduceOp::Sum, dtype, vec![len, parts], 1, accesses))
+}
+
+fn add_partial(program: &mut Program, result: ValueId, shape: Vec<usize>) -> ValueId {
+    let reason = if program.checks.contains(&result) { Reason::Check } else { Reason::Partial };
+    program.add_value(Value {
+        shape,
+        home: Home::Arena,
+        transient: false,
+        hint: None,
+        reason,
+        grain: 1,
+        ..program.values[result].clone()
+    })
+}
+
+fn merge(
+    first: &Operation,
+    reduce: ReduceOp,
+    dtype: DType,
+    extents: Vec<usize>,
+    parallel: usize,
+    accesses: Vec<Access>,
+) -> Operation {
+    let body = Arc::new(Body::single(Instruction::Load { access: 1, displacement: None }, dtype));
+    let mut merge = Operation {
+        kind: KernelKind::Reduce(reduce),
+        body,
+        extents,
+        parallel,
+        accesses,
+        scalars: Vec::new(),
+        credit: first.credit.clone(),
+        call: None,
+    };
+    merge.coalesce();
+    merge
 }
 
 /// Makes `first` compute about `wanted` partial results for each result, and returns their merge.
@@ -56,20 +130,7 @@ fn split_off_parts(
 
     let partial_shape = first.extents[..first.parallel].to_vec();
     let strides = shape::strides(&partial_shape);
-    let partial = Value {
-        shape: partial_shape.clone(),
-        home: Home::Arena,
-        transient: false,
-        hint: None,
-        reason: if program.checks.contains(&first.result()) {
-            Reason::Check
-        } else {
-            Reason::Partial
-        },
-        grain: 1,
-        ..program.values[first.result()].clone()
-    };
-    let partial = program.add_value(partial);
+    let partial = add_partial(program, first.result(), partial_shape.clone());
     let padded = |strides: &[i64], rank: usize| {
         strides.iter().copied().chain(std::iter::repeat(0)).take(rank).collect::<Vec<_>>()
     };
@@ -78,18 +139,14 @@ fn split_off_parts(
 
     let result =
         Access { strides: padded(&result.strides[..result_axes], strides.len()), ..result };
-    let mut merge = Operation {
-        kind: first.kind,
-        body: Arc::new(Body::single(Instruction::Load { access: 1, displacement: None }, dtype)),
-        extents: partial_shape,
-        parallel: result_axes,
-        accesses: vec![result, Access::plain(partial, strides)],
-        scalars: Vec::new(),
-        credit: first.credit.clone(),
-        call: None,
-    };
-    merge.coalesce();
-    merge
+    merge(
+        first,
+        reduce,
+        dtype,
+        partial_shape,
+        result_axes,
+        vec![result, Access::plain(partial, strides)],
+    )
 }
 
 /// Replaces `axis` with about `parts` runs. A last run that overshoots contributes `identity`.

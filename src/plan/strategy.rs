@@ -14,7 +14,7 @@ use crate::graph::{Graph, NodeId, Profile};
 const RESIDENT_QUARTERS: [u64; 3] = [0, 2, 3];
 
 fn lower(graph: &Graph, rotated: &[NodeId], profile: &Profile) -> Result<Program, Failure> {
-    let mut program = fuse(&simplify(graph, rotated, profile.optimize), profile)?;
+    let mut program = fuse(&simplify(graph, rotated, profile), profile)?;
     stage(&mut program, &profile.costs);
     sequence(&mut program, profile.optimize);
     Ok(program)

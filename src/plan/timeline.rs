@@ -19,6 +19,7 @@ pub(super) struct Run {
     /// For each access that goes to the arena, its slot.
     pub slots: Vec<Option<SlotId>>,
     pub recomputed: bool,
+    pub workspace: Option<SlotId>,
     /// For a custom operator, where each output and then the scratch goes, and the piece if it is kept.
     pub results: Vec<(SlotId, Option<PieceId>)>,
 }

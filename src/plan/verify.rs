@@ -71,7 +71,9 @@ fn footprint(access: &Addressing, extents: &[usize]) -> [i64; 2] {
 
 fn arena_is_as_stated(plan: &Plan, limits: &Limits) -> Verdict {
     let mut used = vec![0; plan.buffers.len()];
-    for region in plan.launches.iter().flat_map(|launch| &launch.bindings) {
+    for region in
+        plan.launches.iter().flat_map(|launch| launch.bindings.iter().chain(&launch.workspace))
+    {
         used[region.buffer] = used[region.buffer].max(region.offset + region.bytes);
     }
     ensure(used[..plan.arena_buffers] == *plan.arena(), "misstates the size of the arena")?;
@@ -194,6 +196,15 @@ impl Memory<'_> {
             ensure(readable, "reads memory that does not hold its input")?;
         }
 
+        if let Some(workspace) = launch.workspace {
+            inside_buffer(self.plan, &workspace)?;
+            ensure(
+                !launch.bindings.iter().any(|region| region.overlaps(&workspace)),
+                "works in an operand",
+            )?;
+            self.may_write(Span::of(workspace))?;
+            self.put(Span::of(workspace), None);
+        }
         let is_rounded = kernel.operands[RESULT].narrow.is_some();
         let is_final =
             !launch.accumulate && matches!(kernel.kind, KernelKind::Map | KernelKind::Matmul);

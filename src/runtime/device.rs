@@ -10,7 +10,7 @@ use super::engine::Engine;
 use super::planning::{PLAN_CACHE_WEIGHT, PlanCache};
 use super::recording::Log;
 use super::value::push_weak;
-use crate::device::{self, Buffer, Description, DeviceKind, Ledger, Offload, Tier};
+use crate::device::{self, Buffer, Description, DeviceKind, Ledger, Offload, Settings, Tier};
 use crate::graph::{Limits, Profile};
 use crate::{Bytes, Result, lock};
 
@@ -71,7 +71,7 @@ pub(super) struct Counts {
 pub struct DeviceBuilder {
     kind: Option<DeviceKind>,
     budget: Option<Bytes>,
-    limits: Limits,
+    settings: Settings,
     scrub: bool,
     unoptimized: bool,
     offload: Offload,
@@ -83,6 +83,33 @@ impl DeviceBuilder {
     /// Uses this kind of device. The default is CUDA, else a wgpu GPU, else the CPU.
     pub fn kind(mut self, kind: DeviceKind) -> Self {
         self.kind = Some(kind);
+        self
+    }
+
+    /// Uses the CUDA device with this number, among those that `CUDA_VISIBLE_DEVICES` leaves.
+    pub fn cuda(mut self, index: usize) -> Self {
+        self.settings.index = index;
+        self.kind(DeviceKind::Cuda)
+    }
+
+    /// Lets CUDA round the factors of `f32` products to TF32, with 11 bits of precision, for several
+    /// times the speed on tensor cores. Other devices ignore it.
+    pub fn tf32(mut self, allow: bool) -> Self {
+        self.settings.tf32 = allow;
+        self
+    }
+
+    /// With `false`, CUDA multiplies with tightrope's own kernel even where cuBLASLt is installed. That
+    /// is slower, and saves the memory that the library takes outside the budget.
+    pub fn cublas(mut self, allow: bool) -> Self {
+        self.settings.cublas = allow;
+        self
+    }
+
+    /// Where CUDA keeps compiled kernels between runs, if anywhere. The default is `tightrope/kernels`
+    /// in the user's cache directory. Whoever can write there can run code on the GPU.
+    pub fn kernel_cache(mut self, directory: Option<PathBuf>) -> Self {
+        self.settings.kernel_cache = directory;
         self
     }
 
@@ -113,7 +140,7 @@ impl DeviceBuilder {
 
     /// Lowers the device's limits, for tests. A limit above the device's own has no effect.
     pub fn limits(mut self, limits: Limits) -> Self {
-        self.limits = limits;
+        self.settings.cap = limits;
         self
     }
 
@@ -143,8 +170,8 @@ impl DeviceBuilder {
     pub async fn open_async(self) -> Result<Device> {
         let ledger = Ledger::new();
         let backend = match self.kind {
-            Some(kind) => device::open(kind, self.limits, &ledger).await?,
-            None => device::open_best(self.limits, &ledger).await?,
+            Some(kind) => device::open(kind, &self.settings, &ledger).await?,
+            None => device::open_best(&self.settings, &ledger).await?,
         };
         let description = backend.description().clone();
         ledger.set_budget(self.budget.map_or(description.free_bytes, Bytes::get));
@@ -159,6 +186,7 @@ impl DeviceBuilder {
             profile: Profile {
                 limits: description.limits,
                 costs: description.costs,
+                products: description.products,
                 tier: tier.as_ref().map(|tier| tier.costs),
                 tier_bytes: tier.as_ref().map_or(0, |tier| tier.ledger.budget()),
                 scrub: self.scrub,

@@ -142,19 +142,23 @@ impl Executor<'_> {
         if let Some(kernels) = planned.kernels.get() {
             return Ok(kernels);
         }
-        let mut kernels = Vec::new();
-        for kernel in &planned.plan.kernels {
-            let compiled = match self.engine.kernels.get(kernel) {
-                Some(compiled) => compiled,
-                None => {
-                    let compiled = self.engine.backend.compile(kernel).await?;
-                    self.device.shared.counts.compilations.fetch_add(1, Relaxed);
-                    self.engine.kernels.insert(kernel.clone(), compiled.clone(), 1);
-                    compiled
-                }
-            };
-            kernels.push(compiled);
+        let wanted = &planned.plan.kernels;
+        let known: Vec<Option<Compiled>> =
+            wanted.iter().map(|kernel| self.engine.kernels.get(kernel)).collect();
+        let missing: Vec<&Kernel> = wanted
+            .iter()
+            .zip(&known)
+            .filter(|(_, known)| known.is_none())
+            .map(|(kernel, _)| kernel)
+            .collect();
+        let fresh = self.engine.backend.compile(&missing).await?;
+        self.device.shared.counts.compilations.fetch_add(fresh.len() as u64, Relaxed);
+        for (&kernel, compiled) in missing.iter().zip(&fresh) {
+            self.engine.kernels.insert(kernel.clone(), compiled.clone(), 1);
         }
+        let mut fresh = fresh.into_iter();
+        let kernels =
+            known.into_iter().filter_map(|known| known.or_else(|| fresh.next())).collect();
         Ok(planned.kernels.get_or_init(|| kernels))
     }
 }

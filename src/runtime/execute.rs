@@ -100,7 +100,7 @@ impl Executor<'_> {
                 }
             }
         }
-        self.engine.backend.wait().await?;
+        self.engine.backend.end_step().await?;
         self.engine.interrupted = false;
         if let Some(account) = account {
             let nanoseconds = self.engine.backend.take_times();

@@ -24,7 +24,6 @@ mod optimizers;
 mod precision;
 mod properties;
 mod random_program;
-#[cfg(all(feature = "cuda", target_os = "linux"))]
-mod simulator;
+
 mod training;
 mod viewer;

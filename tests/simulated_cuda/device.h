@@ -17,7 +17,29 @@ Index threadIdx, blockIdx;
 void (*simulated_barrier)();
 }
 
+struct alignas(8) uint2 {
+    unsigned x, y;
+};
+
+struct alignas(16) uint4 {
+    unsigned x, y, z, w;
+};
+
 inline void __syncthreads() { simulated_barrier(); }
+
+// Stricter than a GPU: the whole block has to shuffle together. Two banks take turns, so that no
+// thread overwrites a word that another has yet to read.
+inline unsigned __shfl_down_sync(unsigned, unsigned word, unsigned distance) {
+    static unsigned banks[2][1024], turns[1024];
+    const unsigned thread = threadIdx.x;
+    unsigned* bank = banks[turns[thread]++ % 2];
+    bank[thread] = word;
+    simulated_barrier();
+    return thread % 32 + distance < 32 ? bank[thread + distance] : word;
+}
+
+inline unsigned __umulhi(unsigned a, unsigned b) { return static_cast<unsigned long>(a) * b >> 32; }
+inline int __ffs(int word) { return __builtin_ffs(word); }
 
 inline float __uint_as_float(unsigned word) { return __builtin_bit_cast(float, word); }
 inline unsigned __float_as_uint(float x) { return __builtin_bit_cast(unsigned, x); }

@@ -15,7 +15,9 @@
 #include <sys/mman.h>
 #include <ucontext.h>
 
+#include <atomic>
 #include <cstdint>
+#include <cstdlib>
 #include <cstdio>
 #include <cstring>
 #include <deque>
@@ -30,9 +32,11 @@ enum Result {
     SUCCESS = 0,
     INVALID_VALUE = 1,
     OUT_OF_MEMORY = 2,
+    NOT_INITIALIZED = 3,
     INVALID_DEVICE = 101,
     INVALID_IMAGE = 200,
     INVALID_CONTEXT = 201,
+    INVALID_HANDLE = 400,
     NOT_FOUND = 500,
     NOT_READY = 600,
     ILLEGAL_ADDRESS = 700,
@@ -42,6 +46,8 @@ enum Result {
 
 constexpr size_t GIB = size_t{1} << 30, PAGE = 4096;
 constexpr size_t CAPACITY = 8 * GIB;
+constexpr int DEVICES = 2;
+constexpr size_t MOST_PARAMETER_BYTES = 4096;
 // Addresses are never reused, so a dangling pointer always faults. A margin at each end holds
 // whatever a 32-bit offset can reach.
 constexpr size_t MARGIN = 16 * GIB, ADDRESS_SPACE = 256 * GIB;
@@ -77,6 +83,7 @@ struct Context {
     long healthy_launches = -1;
     // Bit 0 drops the default stream's waits, and bit 1 those of the others.
     unsigned ignored_waits = 0;
+    long allocations = 0, waits = 0;
 };
 
 struct Index {
@@ -89,6 +96,7 @@ struct Module {
     Index *thread, *block;
     bool has_barriers;
     size_t parameter_bytes;
+    Context* context;
 };
 
 template <typename T> T* reserve(size_t count) {
@@ -97,6 +105,9 @@ template <typename T> T* reserve(size_t count) {
 }
 
 std::mutex driver_lock;
+std::atomic<bool> is_initialised;
+// Nothing runs, so that a program of any size shows quickly which kernels it compiles.
+const bool is_dry = std::getenv("SIMULATED_CUDA_SOURCES");
 thread_local Context* current = nullptr;
 
 char* const memory = reserve<char>(ADDRESS_SPACE);
@@ -243,15 +254,41 @@ void simulated_fail_after(long launches) { current->healthy_launches = launches;
 // Makes the calling thread's context behave as if the backend had left out its waits.
 void simulated_ignore_waits(unsigned streams) { current->ignored_waits = streams; }
 
-Result cuInit(unsigned) { return memory == MAP_FAILED ? OUT_OF_MEMORY : SUCCESS; }
+// How often the calling thread's context has allocated, and made the host wait.
+long simulated_allocations() { return current->allocations; }
+long simulated_waits() { return current->waits; }
 
-Result cuDeviceGet(int* device, int ordinal) {
-    *device = 0;
-    return ordinal == 0 ? SUCCESS : INVALID_DEVICE;
+// For the simulated cuBLASLt.
+bool simulated_is_allocated(const void* start, size_t bytes) {
+    return is_allocated(reinterpret_cast<uintptr_t>(start), bytes);
 }
 
-Result cuDeviceGetName(char* name, int size, int) {
-    std::snprintf(name, size, "simulated driver");
+void* simulated_context() { return current; }
+
+int simulated_enqueue(const std::function<void()>& work) {
+    return in_context([&] {
+        if (!is_dry) current->default_stream.queue.push_back(work);
+        return SUCCESS;
+    });
+}
+
+Result cuInit(unsigned) {
+    is_initialised = true;
+    return memory == MAP_FAILED ? OUT_OF_MEMORY : SUCCESS;
+}
+
+Result cuDeviceGetCount(int* count) {
+    *count = DEVICES;
+    return is_initialised ? SUCCESS : NOT_INITIALIZED;
+}
+
+Result cuDeviceGet(int* device, int ordinal) {
+    *device = ordinal;
+    return !is_initialised ? NOT_INITIALIZED : ordinal < DEVICES ? SUCCESS : INVALID_DEVICE;
+}
+
+Result cuDeviceGetName(char* name, int size, int device) {
+    std::snprintf(name, size, "simulated driver %d", device);
     return SUCCESS;
 }
 
@@ -276,6 +313,7 @@ Result cuCtxSetCurrent(Context* context) {
 Result cuCtxSynchronize() {
     return in_context([] {
         current->copies_are_eager = !current->copies_are_eager;
+        current->waits++;
         return finish_all();
     });
 }
@@ -293,7 +331,8 @@ Result cuMemAlloc_v2(char** pointer, size_t bytes) {
         if (bytes == 0) return INVALID_VALUE;
         if (bytes > CAPACITY - used_bytes || next_offset + bytes > ADDRESS_SPACE - MARGIN) return OUT_OF_MEMORY;
         const size_t end = next_offset + bytes;
-        *pointer = static_cast<char*>(std::memset(memory + next_offset, 0xff, bytes));
+        *pointer = static_cast<char*>(std::memset(memory + next_offset, 0xff, is_dry ? 0 : bytes));
+        current->allocations++;
         for (; next_offset < end; next_offset += PAGE) allocation_ends[next_offset / PAGE] = end;
         next_offset += 16 * PAGE;
         used_bytes += bytes;
@@ -327,12 +366,14 @@ Result cuMemcpyDtoH_v2(void* to, uintptr_t from, size_t bytes) {
         if (!is_allocated(from, bytes)) return INVALID_VALUE;
         if (finish(current->default_stream) != SUCCESS) return current->fault;
         std::memcpy(to, reinterpret_cast<void*>(from), bytes);
+        current->waits++;
         return SUCCESS;
     });
 }
 
 Result cuModuleLoadData(Module** module, const char* image) {
     return in_context([&] {
+        if (is_dry) return *module = new Module{}, SUCCESS;
         void* library = dlopen(image, RTLD_NOW | RTLD_LOCAL);
         if (!library) return INVALID_IMAGE;
         *static_cast<void (**)()>(dlsym(library, "simulated_barrier")) = fibers::yield;
@@ -343,6 +384,7 @@ Result cuModuleLoadData(Module** module, const char* image) {
             static_cast<Index*>(dlsym(library, "blockIdx")),
             *static_cast<bool*>(dlsym(library, "simulated_has_barriers")),
             *static_cast<size_t*>(dlsym(library, "simulated_parameter_bytes")),
+            current,
         };
         return SUCCESS;
     });
@@ -350,7 +392,7 @@ Result cuModuleLoadData(Module** module, const char* image) {
 
 Result cuModuleUnload(Module* module) {
     return in_context([&] {
-        dlclose(module->library);
+        if (!is_dry) dlclose(module->library);
         delete module;
         return SUCCESS;
     });
@@ -358,7 +400,7 @@ Result cuModuleUnload(Module* module) {
 
 Result cuModuleGetFunction(Module** function, Module* module, const char* name) {
     *function = module;
-    return dlsym(module->library, name) ? SUCCESS : NOT_FOUND;
+    return is_dry || dlsym(module->library, name) ? SUCCESS : NOT_FOUND;
 }
 
 // As on a GPU, a kernel's fault is reported by a later call.
@@ -368,6 +410,9 @@ Result cuLaunchKernel(Module* function, unsigned blocks, unsigned grid_y, unsign
     return in_context([&] {
         const bool is_plain = grid_y * grid_z * block_y * block_z == 1 && !shared_bytes && !stream && !extra;
         if (!is_plain || blocks == 0 || blocks > INT32_MAX || threads == 0 || threads > fibers::MOST) return INVALID_VALUE;
+        if (is_dry) return SUCCESS;
+        if (function->context != current) return INVALID_HANDLE;
+        if (function->parameter_bytes > MOST_PARAMETER_BYTES) return INVALID_VALUE;
         const char* first = static_cast<char*>(parameters[0]);
         std::vector<char> parameter(first, first + function->parameter_bytes);
         current->default_stream.queue.push_back([=]() mutable { run_kernel(function, blocks, threads, parameter.data()); });

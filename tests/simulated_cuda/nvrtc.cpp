@@ -1,7 +1,8 @@
 // A stand-in for libnvrtc that builds a kernel for the host with g++. The "cubin" that it returns
 // is the path of that build, which is kept between runs.
 //
-// If the real NVRTC is installed, each kernel must also compile with it, for sm_75 and sm_90.
+// If the real NVRTC is installed, each kernel must also compile with it, for sm_75 and sm_90. With
+// `SIMULATED_CUDA_SOURCES=DIR`, kernels are only written to that directory, and the driver runs none.
 
 #include <dlfcn.h>
 #include <unistd.h>
@@ -11,6 +12,7 @@
 #include <cstring>
 #include <filesystem>
 #include <fstream>
+#include <mutex>
 #include <sstream>
 #include <string>
 #include <vector>
@@ -27,12 +29,18 @@ struct Program {
 
 std::string directory;
 void* real_nvrtc = nullptr;
+std::mutex history_lock;
+std::vector<std::string> history;
 
 template <typename... Arguments> int call_real(const char* name, Arguments... arguments) {
     return reinterpret_cast<int (*)(Arguments...)>(dlsym(real_nvrtc, name))(arguments...);
 }
 
 bool compiles_for_gpus(Program& program, std::vector<const char*> options) {
+    // This only has to find errors. `cargo test --test cuda` looks at optimised code.
+    int major = 0, minor = 0;
+    call_real("nvrtcVersion", &major, &minor);
+    if (major >= 13) options.push_back("--Ofast-compile=max");
     options.push_back(nullptr);
     for (const char* architecture : {"--gpu-architecture=sm_75", "--gpu-architecture=sm_90"}) {
         options.back() = architecture;
@@ -96,6 +104,22 @@ bool simulated_configure(const char* build_directory, const char* real_library) 
     return real_nvrtc != nullptr;
 }
 
+// How many programs have been compiled whose source has this text.
+long simulated_compilations(const char* text) {
+    const std::lock_guard guard(history_lock);
+    return std::ranges::count_if(history, [&](const std::string& source) { return source.find(text) != source.npos; });
+}
+
+// No real NVRTC has this version, so no real one takes these images from a cache.
+Result nvrtcVersion(int* major, int* minor) {
+    *major = *minor = 0;
+    return SUCCESS;
+}
+
+// Every simulated GPU gets machine code.
+Result nvrtcGetPTXSize(Program*, size_t*) { return INVALID_OPTION; }
+Result nvrtcGetPTX(Program*, char*) { return INVALID_OPTION; }
+
 Result nvrtcGetNumSupportedArchs(int* count) {
     *count = std::size(ARCHITECTURES);
     return SUCCESS;
@@ -120,6 +144,15 @@ Result nvrtcCompileProgram(Program* program, int count, const char** given) {
     std::vector<const char*> options(given, given + count);
     if (std::erase_if(options, [](std::string option) { return option == "--gpu-architecture=sm_90"; }) != 1) {
         return INVALID_OPTION;
+    }
+    if (const char* sources = std::getenv("SIMULATED_CUDA_SOURCES")) {
+        const size_t name = std::hash<std::string>()(program->source);
+        std::ofstream(std::string(sources) + "/" + std::to_string(name) + ".cu") << program->source;
+        return SUCCESS;
+    }
+    {
+        const std::lock_guard guard(history_lock);
+        history.push_back(program->source);
     }
     std::string key = program->source + (real_nvrtc ? "checked" : "unchecked");
     for (const char* option : options) key += option;

@@ -46,12 +46,13 @@ pub fn kinds() -> &'static [DeviceKind] {
 
 /// A device without an offload tier, so that a tight budget tests the other means.
 pub fn on(kind: DeviceKind) -> DeviceBuilder {
-    Device::builder().kind(kind).offload(Offload::None)
+    let cache = (!cuda_is_simulated()).then(|| std::env::temp_dir().join("tightrope-test-kernels"));
+    Device::builder().kind(kind).offload(Offload::None).kernel_cache(cache)
 }
 
-/// A device on which tiny tensors meet every limit, and dead memory is NaN.
+/// A device on which tiny tensors meet every limit, dead memory is NaN, and products are our own.
 pub fn shrunken(kind: DeviceKind) -> DeviceBuilder {
-    on(kind).limits(Limits::tiny()).scrub_freed_memory(true)
+    on(kind).limits(Limits::tiny()).cublas(false).scrub_freed_memory(true)
 }
 
 pub fn with_budget(kind: DeviceKind, bytes: u64) -> Device {

@@ -1,25 +1,30 @@
 //! Builds the simulated driver in `tests/simulated_cuda`, and loads it in place of NVIDIA's.
 //!
 //! The loader matches a library that is already loaded by its name, so the unchanged backend finds
-//! these two when it asks for `libcuda.so` and `libnvrtc.so`.
+//! these when it asks for `libcuda.so`, `libnvrtc.so` and `libcublasLt.so`.
 
 use std::ffi::{CString, c_char};
 use std::hash::{DefaultHasher, Hash, Hasher};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::OnceLock;
 
 use libloading::Library;
 
-const FILES: [(&str, &str); 3] = [
+const FILES: [(&str, &str); 4] = [
+    ("cublaslt.cpp", include_str!("../simulated_cuda/cublaslt.cpp")),
     ("driver.cpp", include_str!("../simulated_cuda/driver.cpp")),
     ("nvrtc.cpp", include_str!("../simulated_cuda/nvrtc.cpp")),
     ("device.h", include_str!("../simulated_cuda/device.h")),
 ];
 
+const LIBRARIES: [&str; 3] = ["libcuda.so", "libnvrtc.so", "libcublasLt.so"];
+
 pub struct Simulator {
     pub driver: Library,
-    _nvrtc: Library,
+    pub nvrtc: Library,
+    pub blas: Library,
+    pub directory: PathBuf,
 }
 
 pub fn load() -> Result<&'static Simulator, &'static String> {
@@ -42,7 +47,9 @@ fn build_and_load() -> Result<Simulator, String> {
         for (name, text) in FILES {
             std::fs::write(directory.join(name), text).unwrap();
         }
-        for (source, library) in [("driver.cpp", "libcuda.so"), ("nvrtc.cpp", "libnvrtc.so")] {
+        for (source, library) in
+            ["driver.cpp", "nvrtc.cpp", "cublaslt.cpp"].into_iter().zip(LIBRARIES)
+        {
             // A fortified `longjmp` refuses to switch stacks.
             let status = Command::new("g++")
                 .args([
@@ -55,6 +62,7 @@ fn build_and_load() -> Result<Simulator, String> {
                     "-U_FORTIFY_SOURCE",
                 ])
                 .args([source, &format!("-Wl,-soname,{library}"), "-ldl", "-o", library])
+                .args((library != LIBRARIES[0]).then_some(LIBRARIES[0]))
                 .current_dir(&directory)
                 .status();
             assert!(status.unwrap().success(), "{source} does not compile");
@@ -67,8 +75,8 @@ fn build_and_load() -> Result<Simulator, String> {
         .map_or(vec!["libnvrtc.so.13".into(), "libnvrtc.so.12".into()], |path| vec![path]);
     // SAFETY: these are the libraries just built, and that is the signature in `nvrtc.cpp`.
     unsafe {
-        let [driver, nvrtc] =
-            ["libcuda.so", "libnvrtc.so"].map(|name| Library::new(directory.join(name)).unwrap());
+        let [driver, nvrtc, blas] =
+            LIBRARIES.map(|name| Library::new(directory.join(name)).unwrap());
         let configure: libloading::Symbol<extern "C" fn(*const c_char, *const c_char) -> bool> =
             nvrtc.get(b"simulated_configure").unwrap();
         let found =
@@ -79,6 +87,6 @@ fn build_and_load() -> Result<Simulator, String> {
                 "it is not installed, so CUDA kernels are built only for the simulator",
             );
         }
-        Ok(Simulator { driver, _nvrtc: nvrtc })
+        Ok(Simulator { driver, nvrtc, blas, directory })
     }
 }

@@ -21,7 +21,7 @@ use super::{
     Backend, Batch, Buffer, Compiled, Description, DeviceKind, Ledger, Pending, Transfer, ready,
 };
 use crate::graph::kernel::{Kernel, KernelKind};
-use crate::graph::{Costs, Limits, WORD};
+use crate::graph::{Costs, Limits, Products, WORD};
 
 pub(super) struct Cpu {
     description: Description,
@@ -40,6 +40,7 @@ impl Cpu {
             has_own_memory: false,
             limits: Limits::default().min(cap),
             costs: Costs::CPU,
+            products: Products::default(),
             free_bytes: free_host_bytes(),
             staging_bytes: 0,
         };
@@ -89,8 +90,8 @@ impl Backend for Cpu {
         ready(Ok(()))
     }
 
-    fn compile<'a>(&'a mut self, kernel: &'a Kernel) -> Pending<'a, Compiled> {
-        ready(Ok(Compiled::new(kernel.clone())))
+    fn compile<'a>(&'a mut self, kernels: &'a [&Kernel]) -> Pending<'a, Vec<Compiled>> {
+        ready(Ok(kernels.iter().map(|&kernel| Compiled::new(kernel.clone())).collect()))
     }
 
     fn submit<'a>(&'a mut self, batch: Batch<'a>) -> Pending<'a, ()> {

@@ -1,16 +1,21 @@
 //! Compiles kernels with NVRTC.
 
 use std::ffi::{CString, c_int};
+use std::path::PathBuf;
 
 use cudarc::nvrtc::result::{self, NvrtcError};
 use cudarc::nvrtc::sys;
 
+use rayon::prelude::*;
+
+use super::cache;
 use crate::device::gpu::custom::custom_cuda;
 use crate::device::gpu::{Dialect, source};
 use crate::graph::kernel::Kernel;
 use crate::{Error, ErrorKind, Result};
 
-const CUDA_C: Dialect = Dialect {
+pub(super) const CUDA_C: Dialect = Dialect {
+    by_quads: true,
     declare: "const auto",
     binding: "    unsigned* memory#;",
     narrow_result: include_str!("../../../kernels/narrow_result.cu"),
@@ -27,11 +32,18 @@ const CUDA_C: Dialect = Dialect {
     custom: custom_cuda,
 };
 
+/// All that is called. cudarc would panic at one that is missing.
+const FUNCTIONS: &str = "nvrtcVersion nvrtcGetNumSupportedArchs nvrtcGetSupportedArchs nvrtcCreateProgram \
+nvrtcDestroyProgram nvrtcCompileProgram nvrtcGetProgramLogSize nvrtcGetProgramLog nvrtcGetPTXSize \
+nvrtcGetPTX nvrtcGetCUBINSize nvrtcGetCUBIN";
+
 pub(super) struct Compiler {
     architecture: c_int,
     /// Whether NVRTC knows this very GPU. Machine code then loads on any driver of the same major
     /// version, where PTX would need one at least as new as NVRTC.
     makes_machine_code: bool,
+    version: [c_int; 2],
+    cache: Option<PathBuf>,
 }
 
 fn failure(error: NvrtcError) -> Error {
@@ -39,7 +51,7 @@ fn failure(error: NvrtcError) -> Error {
 }
 
 impl Compiler {
-    pub fn new(gpu: c_int) -> Result<Self> {
+    pub fn new(gpu: c_int, cache: Option<PathBuf>) -> Result<Self> {
         let unavailable = |message: String| Error::new(ErrorKind::Unavailable, message);
         // SAFETY: this only tries to load NVRTC, whose initialisers are trusted.
         if !unsafe { sys::is_culib_present() } {
@@ -49,9 +61,16 @@ impl Compiler {
                     .into(),
             ));
         }
-        let mut count = 0;
-        // SAFETY: the first call writes one integer, and the second as many as the first said.
+        // SAFETY: the library is present, and nothing is called through these names.
+        let is_missing =
+            |name: &&str| unsafe { sys::culib().get::<fn()>(name.as_bytes()) }.is_err();
+        if let Some(name) = FUNCTIONS.split(' ').find(is_missing) {
+            return Err(unavailable(format!("this NVRTC has no `{name}`; install NVRTC 12 or 13")));
+        }
+        let (mut count, [mut major, mut minor]) = (0, [0; 2]);
+        // SAFETY: the last call writes as many integers as the one before said, and the others one each.
         let known = unsafe {
+            sys::nvrtcVersion(&mut major, &mut minor).result().map_err(failure)?;
             sys::nvrtcGetNumSupportedArchs(&mut count).result().map_err(failure)?;
             let mut known = vec![0; count as usize];
             sys::nvrtcGetSupportedArchs(known.as_mut_ptr()).result().map_err(failure)?;
@@ -63,11 +82,20 @@ impl Compiler {
                     "this NVRTC is too new for an sm_{gpu} GPU; install an older one"
                 ))
             })?;
-        Ok(Self { architecture, makes_machine_code: architecture == gpu })
+        Ok(Self {
+            architecture,
+            makes_machine_code: architecture == gpu,
+            version: [major, minor],
+            cache,
+        })
     }
 
-    /// An image that the driver can load.
-    pub fn compile(&self, kernel: &Kernel) -> Result<Vec<u8>> {
+    /// Images that the driver can load.
+    pub fn compile_all(&self, kernels: &[&Kernel]) -> Result<Vec<Vec<u8>>> {
+        kernels.par_iter().map(|kernel| self.compile(kernel)).collect()
+    }
+
+    fn compile(&self, kernel: &Kernel) -> Result<Vec<u8>> {
         self.build(source(kernel, &CUDA_C)).map_err(|error| match &kernel.custom {
             Some(custom) => Error::invalid(format!(
                 "the CUDA kernel of the custom operator `{}` is invalid: {error}",
@@ -83,15 +111,26 @@ impl Compiler {
     }
 
     fn build(&self, source: String) -> Result<Vec<u8>> {
-        let source = CString::new(source).expect("kernel files hold no zero byte");
-        let program =
-            Program(result::create_program(&source, Some(c"kernel.cu")).map_err(failure)?);
         let target = if self.makes_machine_code { "sm" } else { "compute" };
         let options =
             [format!("--gpu-architecture={target}_{}", self.architecture), "--std=c++17".into()];
+        let Some(directory) = &self.cache else { return self.run_nvrtc(source, &options) };
+        let key = format!("// NVRTC {:?} {}\n{source}", self.version, options.join(" "));
+        if let Some(image) = cache::get(directory, &key) {
+            return Ok(image);
+        }
+        let image = self.run_nvrtc(source, &options)?;
+        _ = cache::put(directory, &key, &image).and_then(|()| cache::prune(directory));
+        Ok(image)
+    }
+
+    fn run_nvrtc(&self, source: String, options: &[String]) -> Result<Vec<u8>> {
+        let source = CString::new(source).expect("kernel files hold no zero byte");
+        let program =
+            Program(result::create_program(&source, Some(c"kernel.cu")).map_err(failure)?);
         // SAFETY: the program is alive, and each getter is given as many bytes as it asked for.
         unsafe {
-            if let Err(error) = result::compile_program(program.0, &options) {
+            if let Err(error) = result::compile_program(program.0, options) {
                 let log = result::get_program_log(program.0).map_err(failure)?;
                 let log = String::from_utf8_lossy(bytemuck::cast_slice(&log));
                 let message = format!("{}\n{}", failure(error), log.trim_end_matches('\0'));

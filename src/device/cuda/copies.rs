@@ -131,6 +131,10 @@ impl Copies {
             .map_or(Ok(()), |event| self.wait_for(event, result::stream::null()))
     }
 
+    pub fn are_pending(&self) -> bool {
+        !self.started.is_empty()
+    }
+
     /// Waits until the whole device is idle.
     pub fn synchronize(&mut self) -> Result<()> {
         let outcome = self.context.synchronize();

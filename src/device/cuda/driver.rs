@@ -1,7 +1,6 @@
 //! Safe owners for the driver's objects.
 //!
-//! Kernels go to the default stream, so they run in order. The calls used here are in every
-//! driver since CUDA 11, which matters because cudarc panics on a missing symbol.
+//! Kernels go to the default stream, so they run in order.
 
 use std::ffi::c_void;
 use std::sync::Arc;
@@ -12,11 +11,19 @@ use cudarc::driver::{DriverError, result};
 use crate::graph::kernel::WORKGROUP;
 use crate::{Error, ErrorKind, Result};
 
+/// All that is called, each in every driver since CUDA 11. cudarc would panic at one that is missing.
+const FUNCTIONS: &str = "cuInit cuDeviceGet cuDeviceGetCount cuDeviceGetName cuDeviceGetAttribute \
+cuDevicePrimaryCtxRetain cuDevicePrimaryCtxRelease_v2 cuCtxSetCurrent cuCtxSynchronize \
+cuMemGetInfo_v2 cuMemAlloc_v2 cuMemFree_v2 cuMemHostAlloc cuMemFreeHost cuMemcpyHtoD_v2 \
+cuMemcpyDtoH_v2 cuMemcpyHtoDAsync_v2 cuMemcpyDtoHAsync_v2 cuModuleLoadData cuModuleUnload \
+cuModuleGetFunction cuLaunchKernel cuStreamCreate cuStreamDestroy_v2 cuStreamWaitEvent \
+cuEventCreate cuEventDestroy_v2 cuEventRecord";
+
 fn failure(action: &'static str) -> impl Fn(DriverError) -> Error {
     move |error| Error::new(ErrorKind::Device, format!("CUDA could not {action}: {:?}", error.0))
 }
 
-/// The first GPU's primary context.
+/// A GPU's primary context.
 pub(super) struct Context {
     device: sys::CUdevice,
     handle: sys::CUcontext,
@@ -28,16 +35,29 @@ unsafe impl Send for Context {}
 unsafe impl Sync for Context {}
 
 impl Context {
-    pub fn open() -> Result<Arc<Self>> {
+    pub fn open(index: usize) -> Result<Arc<Self>> {
+        let unavailable = |message: String| Error::new(ErrorKind::Unavailable, message);
         // SAFETY: this only tries to load the driver library, whose initialisers are trusted.
         if !unsafe { sys::is_culib_present() } {
-            let message = "no NVIDIA driver: libcuda was not found";
-            return Err(Error::new(ErrorKind::Unavailable, message));
+            return Err(unavailable("libcuda was not found; install NVIDIA's driver".into()));
         }
-        let device = result::init().and_then(|()| result::device::get(0)).map_err(|error| {
-            let message = format!("the NVIDIA driver has no usable GPU: {:?}", error.0);
-            Error::new(ErrorKind::Unavailable, message)
+        // SAFETY: the library is present, and nothing is called through these names.
+        let is_missing =
+            |name: &&str| unsafe { sys::culib().get::<fn()>(name.as_bytes()) }.is_err();
+        if let Some(name) = FUNCTIONS.split(' ').find(is_missing) {
+            return Err(unavailable(format!(
+                "this NVIDIA driver has no `{name}`; install one for CUDA 12 or 13"
+            )));
+        }
+        let count = result::init().and_then(|()| result::device::get_count()).map_err(|error| {
+            unavailable(format!("the NVIDIA driver has no usable GPU: {:?}", error.0))
         })?;
+        if index >= count as usize {
+            return Err(unavailable(format!(
+                "there is no cuda:{index}; the driver has {count} GPUs, numbered from 0"
+            )));
+        }
+        let device = result::device::get(index as i32).map_err(failure("find the GPU"))?;
         // SAFETY: the driver gave us `device`.
         let handle = unsafe { result::primary_ctx::retain(device) }.map_err(failure("start"))?;
         Ok(Arc::new(Self { device, handle }))

@@ -1,14 +1,19 @@
 //! NVIDIA GPUs, through the driver and NVRTC, both loaded at run time. The kernels are in
 //! `kernels/`.
 
+mod blas;
+mod cache;
 mod compiler;
 mod copies;
 mod driver;
+mod self_check;
 mod stopwatch;
 
+use std::io::Write;
 use std::sync::Arc;
 
-use compiler::Compiler;
+use blas::Blas;
+use compiler::{CUDA_C, Compiler};
 use copies::{Copies, Pinned};
 use driver::{Context, Function, Memory};
 use futures::FutureExt;
@@ -17,14 +22,17 @@ use stopwatch::Stopwatch;
 use super::gpu::dispatches;
 use super::{
     Backend, Batch, Buffer, Compiled, Description, DeviceKind, HostMemory, Ledger, Pending,
-    Transfer, ready,
+    Settings, Transfer, ready,
 };
-use crate::graph::kernel::Kernel;
-use crate::graph::{Costs, Limits};
+use crate::graph::kernel::{Kernel, KernelKind, Launch, Region};
+use crate::graph::{Costs, Limits, Products};
 use crate::{Error, ErrorKind, Result};
 
 /// Left free by the default budget, for the driver's own needs: code, stacks and page rounding.
 const DRIVER_RESERVE_BYTES: u64 = 256 << 20;
+
+/// The most workspace for one product, which is what NVIDIA advises for its largest GPUs.
+const WORKSPACE_BYTES: u64 = 32 << 20;
 
 pub(super) struct Cuda {
     description: Description,
@@ -32,7 +40,14 @@ pub(super) struct Cuda {
     compiler: Compiler,
     copies: Copies,
     stopwatch: Stopwatch,
+    blas: Library,
     ledger: Arc<Ledger>,
+}
+
+enum Library {
+    Absent,
+    Installed { tf32: bool },
+    Checked(Blas),
 }
 
 struct Code {
@@ -41,9 +56,9 @@ struct Code {
 }
 
 impl Cuda {
-    pub fn open(cap: Limits, ledger: Arc<Ledger>) -> Result<Self> {
-        let context = Context::open()?;
-        let compiler = Compiler::new(context.architecture()?)?;
+    pub fn open(settings: &Settings, ledger: Arc<Ledger>) -> Result<Self> {
+        let context = Context::open(settings.index)?;
+        let compiler = Compiler::new(context.architecture()?, settings.kernel_cache.clone())?;
         // Found out now, a mismatch lets the default choice move on to another device.
         compiler.probe().and_then(|image| context.load(&image)).map_err(|error| {
             let message = format!("the driver cannot run what this NVRTC makes; install an NVRTC that is no newer than the driver ({error})");
@@ -51,37 +66,96 @@ impl Cuda {
         })?;
         // A card that drives a display has a watchdog, so no kernel may run for seconds.
         let limits = Limits { work: 1 << 38, iterations: 1 << 20, ..Limits::default() };
+        let (blas, products) = match settings.cublas && blas::is_installed() {
+            true => (
+                Library::Installed { tf32: settings.tf32 },
+                Products { equal_factors: true, workspace_bytes: WORKSPACE_BYTES },
+            ),
+            false => (Library::Absent, Products::default()),
+        };
         let description = Description {
+            products,
             kind: DeviceKind::Cuda,
             name: context.name()?,
             is_software: false,
             has_own_memory: true,
-            limits: limits.min(cap),
+            limits: limits.min(settings.cap),
             costs: Costs::GPU,
             free_bytes: context.free_bytes()?.saturating_sub(DRIVER_RESERVE_BYTES),
             staging_bytes: 0,
         };
         let (copies, stopwatch) = (Copies::new(&context), Stopwatch::new(&context));
-        Ok(Self { description, copies, stopwatch, context, compiler, ledger })
+        Ok(Self { description, copies, stopwatch, blas, context, compiler, ledger })
+    }
+
+    fn load(&self, kernels: &[&Kernel]) -> Result<Vec<Code>> {
+        let images = self.compiler.compile_all(kernels)?;
+        let load = |(&kernel, image): (&&Kernel, Vec<u8>)| {
+            Ok(Code { kernel: kernel.clone(), function: self.context.load(&image)? })
+        };
+        kernels.iter().zip(images).map(load).collect()
+    }
+
+    /// Starting the library takes time and memory, so it waits for the first product.
+    fn start_blas(&mut self) {
+        let Library::Installed { tf32 } = self.blas else { return };
+        self.blas = match self.checked_blas(tf32) {
+            Ok(blas) => Library::Checked(blas),
+            Err(error) => {
+                _ = writeln!(
+                    std::io::stderr(),
+                    "warning: tightrope will use its own, slower products instead of cuBLASLt: {error}"
+                );
+                Library::Absent
+            }
+        };
+    }
+
+    /// # Safety
+    /// `bindings` must be addresses at which the launch's accesses are valid.
+    unsafe fn launch(
+        &self,
+        code: &Code,
+        launch: &Launch,
+        bindings: &[u64],
+        scalars: &[u32],
+    ) -> Result<()> {
+        for dispatch in dispatches(&code.kernel, launch, scalars, &self.description.limits, &CUDA_C)
+        {
+            // The layout of `Operands` in `common.cu`, whose size is a multiple of eight.
+            let operands: Vec<u8> =
+                [bytemuck::cast_slice(bindings), bytemuck::cast_slice(&dispatch.arguments)]
+                    .concat();
+            // SAFETY: the operands are those that this kernel's source was written for.
+            unsafe { code.function.launch(dispatch.groups, &operands) }?;
+        }
+        Ok(())
     }
 
     fn launch_all(&mut self, batch: Batch) -> Result<()> {
+        let address =
+            |region: &Region| batch.buffers[region.buffer].memory::<Memory>().at(region.offset);
         for launch in batch.launches {
-            let Code { kernel, function } = batch.kernels[launch.kernel].code();
-            let pointers: Vec<u64> = (launch.bindings.iter())
-                .map(|region| batch.buffers[region.buffer].memory::<Memory>().at(region.offset))
-                .collect();
+            let code: &Code = batch.kernels[launch.kernel].code();
+            let bindings: Vec<u64> = launch.bindings.iter().map(address).collect();
             if batch.is_timed {
                 self.stopwatch.click()?;
             }
-            for dispatch in dispatches(kernel, launch, batch.arguments, &self.description.limits) {
-                // The layout of `Operands` in `common.cu`.
-                let operands: Vec<u8> =
-                    [bytemuck::cast_slice(&pointers), bytemuck::cast_slice(&dispatch.arguments)]
-                        .concat();
-                // SAFETY: the operands are those that this kernel's source was written for, and the
-                // verifier has shown that its accesses stay inside the bindings.
-                unsafe { function.launch(dispatch.groups, &operands) }?;
+            // SAFETY: the verifier has shown that the launch stays inside its bindings and its workspace.
+            unsafe {
+                let is_done = match &mut self.blas {
+                    Library::Checked(blas) if code.kernel.kind == KernelKind::Matmul => blas
+                        .multiply(
+                            &code.kernel,
+                            launch,
+                            &bindings,
+                            launch.workspace.as_ref().map_or(0, address),
+                        )?,
+                    _ => false,
+                };
+                if !is_done {
+                    self.launch(code, launch, &bindings, batch.arguments)?;
+                }
             }
             if batch.is_timed {
                 self.stopwatch.click()?;
@@ -114,9 +188,11 @@ impl Backend for Cuda {
         ready(from.memory::<Memory>().read(offset, bytes))
     }
 
-    fn compile<'a>(&'a mut self, kernel: &'a Kernel) -> Pending<'a, Compiled> {
-        let function = self.compiler.compile(kernel).and_then(|image| self.context.load(&image));
-        ready(function.map(|function| Compiled::new(Code { kernel: kernel.clone(), function })))
+    fn compile<'a>(&'a mut self, kernels: &'a [&Kernel]) -> Pending<'a, Vec<Compiled>> {
+        if kernels.iter().any(|kernel| kernel.kind == KernelKind::Matmul) {
+            self.start_blas();
+        }
+        ready(self.load(kernels).map(|codes| codes.into_iter().map(Compiled::new).collect()))
     }
 
     fn submit<'a>(&'a mut self, batch: Batch<'a>) -> Pending<'a, ()> {
@@ -140,6 +216,15 @@ impl Backend for Cuda {
 
     fn wait(&mut self) -> Pending<'_, ()> {
         ready(self.copies.synchronize())
+    }
+
+    fn end_step(&mut self) -> Pending<'_, ()> {
+        // Later work follows in the same stream, and a fault is sticky. Only the host's side needs a wait.
+        if self.copies.are_pending() || self.stopwatch.is_running() {
+            self.wait()
+        } else {
+            ready(Ok(()))
+        }
     }
 
     fn take_times(&mut self) -> Vec<u64> {

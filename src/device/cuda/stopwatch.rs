@@ -22,6 +22,10 @@ impl Stopwatch {
         Self { context: context.clone(), events: Vec::new(), used: 0 }
     }
 
+    pub fn is_running(&self) -> bool {
+        self.used > 0
+    }
+
     /// Marks the start or the end of a launch.
     pub fn click(&mut self) -> Result<()> {
         if self.used == self.events.len() {

@@ -1,5 +1,7 @@
 //! A launch as a GPU sees it: a count of workgroups, and a block of 32-bit arguments.
 
+use super::Dialect;
+use super::quads::{in_quads, reciprocal};
 use crate::graph::Limits;
 use crate::graph::kernel::{Kernel, KernelKind, Launch, WORKGROUP};
 
@@ -11,12 +13,14 @@ const MATMUL_TILE: usize = 64;
 const HEADER: usize = 12;
 const FIRST_GROUP: usize = 0;
 
-/// Where each argument is: the header, the extents, each access, and the scalars.
+/// Where each argument is: the header, the extents, each access, and the scalars. For quads,
+/// each access's step and each extent's reciprocal follow.
 #[derive(Clone, Copy)]
 pub(super) struct ArgumentLayout {
     rank: usize,
-    accesses: usize,
+    pub accesses: usize,
     scalars: usize,
+    by_quads: bool,
 }
 
 /// The parts of an access's [`Addressing`](crate::graph::kernel::Addressing).
@@ -30,8 +34,10 @@ pub(super) enum Field {
 }
 
 impl ArgumentLayout {
-    pub fn of(kernel: &Kernel) -> Self {
-        Self { rank: kernel.rank, accesses: kernel.operands.len(), scalars: kernel.body.scalars() }
+    pub fn of(kernel: &Kernel, by_quads: bool) -> Self {
+        let by_quads = by_quads && kernel.kind != KernelKind::Matmul;
+        let accesses = kernel.operands.len() + usize::from(by_quads);
+        Self { rank: kernel.rank, accesses, scalars: kernel.body.scalars(), by_quads }
     }
 
     pub(super) fn extent(self, axis: usize) -> usize {
@@ -53,9 +59,17 @@ impl ArgumentLayout {
         self.field(self.accesses, Field::Offset) + n
     }
 
+    pub(super) fn step(self, access: usize) -> usize {
+        self.scalar(self.scalars) + access
+    }
+
+    pub(super) fn reciprocal(self, axis: usize) -> Option<usize> {
+        self.by_quads.then(|| self.step(self.accesses) + 2 * axis)
+    }
+
     /// The count, rounded up to whole vectors of four.
     pub fn len(self) -> usize {
-        self.scalar(self.scalars).next_multiple_of(4)
+        self.reciprocal(self.rank).unwrap_or(self.step(0)).next_multiple_of(4)
     }
 }
 
@@ -70,10 +84,11 @@ pub(in crate::device) fn dispatches(
     launch: &Launch,
     scalars: &[u32],
     limits: &Limits,
+    dialect: &Dialect,
 ) -> impl Iterator<Item = Dispatch> + use<> {
     let (groups, arguments) = match &launch.custom {
         Some(sizes) => (sizes.groups, super::custom::arguments(launch, sizes)),
-        None => groups_and_arguments(kernel, launch, scalars, limits),
+        None => groups_and_arguments(kernel, launch, scalars, limits, dialect.by_quads),
     };
     let most = limits.groups as usize;
     (0..groups).step_by(most).map(move |first| {
@@ -88,8 +103,13 @@ fn groups_and_arguments(
     launch: &Launch,
     scalars: &[u32],
     limits: &Limits,
+    by_quads: bool,
 ) -> (usize, Vec<i32>) {
-    let (groups, header) = geometry(kernel, launch, limits);
+    let (layout, adjacent) =
+        (ArgumentLayout::of(kernel, by_quads), terms_are_adjacent(kernel, launch));
+    let quads = layout.by_quads.then(|| in_quads(kernel, launch, adjacent));
+    let launch = quads.as_ref().map_or(launch, |(launch, _)| launch);
+    let (groups, header) = geometry(kernel, launch, limits, adjacent, by_quads);
     let mut arguments = vec![0, launch.accumulate.into()];
     arguments.extend(header);
     arguments.resize(HEADER, 0);
@@ -99,12 +119,22 @@ fn groups_and_arguments(
         arguments.extend(&access.strides);
     }
     arguments.extend(launch.scalars.iter().map(|scalar| scalar.word(scalars).cast_signed()));
-    arguments.resize(ArgumentLayout::of(kernel).len(), 0);
+    if let Some((_, steps)) = &quads {
+        arguments.extend(steps);
+        arguments.extend(launch.extents.iter().flat_map(|&extent| reciprocal(extent)));
+    }
+    arguments.resize(layout.len(), 0);
     (groups, arguments)
 }
 
 /// The count of workgroups, and the header after `ACCUMULATE`.
-fn geometry(kernel: &Kernel, launch: &Launch, limits: &Limits) -> (usize, Vec<i32>) {
+fn geometry(
+    kernel: &Kernel,
+    launch: &Launch,
+    limits: &Limits,
+    adjacent: bool,
+    by_quads: bool,
+) -> (usize, Vec<i32>) {
     let (results, terms) = launch.extents.split_at(kernel.parallel);
     let [results, terms] = [results, terms].map(|axes| axes.iter().product::<usize>());
     match kernel.kind {
@@ -113,8 +143,7 @@ fn geometry(kernel: &Kernel, launch: &Launch, limits: &Limits) -> (usize, Vec<i3
         }
         KernelKind::Custom => unreachable!("it has its own arguments"),
         KernelKind::Reduce(_) => {
-            let adjacent = terms_are_adjacent(kernel, launch);
-            let lanes = lanes(results, terms, adjacent, limits);
+            let lanes = lanes(results, terms, adjacent, by_quads, limits);
             let header = vec![results as i32, terms as i32, lanes as i32, adjacent.into()];
             (results.div_ceil(WORKGROUP / lanes), header)
         }
@@ -141,15 +170,17 @@ fn terms_are_adjacent(kernel: &Kernel, launch: &Launch) -> bool {
 }
 
 /// How many threads share each result of a reduction.
-fn lanes(results: usize, terms: usize, adjacent: bool, limits: &Limits) -> usize {
+fn lanes(results: usize, terms: usize, adjacent: bool, by_quads: bool, limits: &Limits) -> usize {
     /// Enough threads to keep a large GPU busy.
-    const BUSY: usize = 1 << 16;
+    const BUSY: usize = 1 << 17;
     /// A thread's own sum is plain f32, so it is kept short.
     const MOST_TERMS: usize = 1 << 10;
     const WARP: usize = 32;
+    // Neighbouring results have to fill a memory transaction, which takes few quads.
+    let neighbours = if by_quads { 2 } else { WARP };
     let wanted = match adjacent {
         true => (BUSY / results).max(WARP),
-        false => (BUSY / results).min(WORKGROUP / results.min(WARP)),
+        false => (BUSY / results).min(WORKGROUP / results.min(neighbours)),
     };
     let needed = terms.div_ceil(limits.iterations.min(MOST_TERMS));
     wanted.min(terms / 4).max(needed).next_power_of_two().min(WORKGROUP)

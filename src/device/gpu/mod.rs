@@ -2,6 +2,7 @@
 
 pub(super) mod custom;
 mod dispatch;
+mod quads;
 mod source;
 
 pub(super) use dispatch::dispatches;

@@ -9,6 +9,8 @@ use crate::graph::{Custom, DType, ReduceOp};
 
 /// A kernel language and its files.
 pub(in crate::device) struct Dialect {
+    /// Whether a thread takes [four points](super::quads) at a time.
+    pub by_quads: bool,
     /// What comes before the name of a local constant.
     pub declare: &'static str,
     /// The declaration of a binding, whose number stands for each `#`.
@@ -32,7 +34,7 @@ pub(in crate::device) fn source(kernel: &Kernel, dialect: &Dialect) -> String {
             kernel.operands.iter().filter_map(|operand| operand.binding).collect();
         return (dialect.custom)(definition, &bindings);
     }
-    let layout = ArgumentLayout::of(kernel);
+    let layout = ArgumentLayout::of(kernel, dialect.by_quads);
     let mut printer = Printer { kernel, dialect, layout, lines: Vec::new() };
     let narrow = kernel.operands[RESULT].narrow;
     let bindings = (0..kernel.bindings()).map(|n| match narrow {
@@ -56,10 +58,18 @@ pub(in crate::device) fn source(kernel: &Kernel, dialect: &Dialect) -> String {
     };
     if kernel.kind == KernelKind::Matmul {
         printer.positions("batch", 0..kernel.rank - 3);
-        printer.addresses(kernel.rank - 3);
+        printer.addresses("address", kernel.rank - 3);
         let matrices = ["RESULT", "LEFT", "RIGHT"].into_iter().enumerate();
         holes.extend(matrices.map(|(access, hole)| (hole, printer.load(access, "address"))));
     } else {
+        printer.positions("result", 0..kernel.parallel);
+        printer.positions("term", kernel.parallel..kernel.rank);
+        if dialect.by_quads {
+            holes
+                .extend([("LOADS", printer.quads()), ("RESULT_LAYOUT", printer.layout_of(RESULT))]);
+        } else {
+            printer.addresses("address", kernel.rank);
+        }
         printer.element();
         let dtype = kernel.body.dtype(kernel.body.value);
         let op = if let KernelKind::Reduce(op) = kernel.kind { op } else { ReduceOp::Sum };
@@ -122,29 +132,63 @@ impl Printer<'_> {
                 self.define(&format!("i{axis}"), &rest);
             } else {
                 let extent = format!("argument({})", self.layout.extent(axis));
-                self.define(&format!("q{axis}"), &format!("quotient({rest}, {extent})"));
+                let quotient = match self.layout.reciprocal(axis) {
+                    Some(at) => format!("quotient_by({rest}, {at})"),
+                    None => format!("quotient({rest}, {extent})"),
+                };
+                self.define(&format!("q{axis}"), &quotient);
                 self.define(&format!("i{axis}"), &format!("{rest} - q{axis} * {extent}"));
                 rest = format!("q{axis}");
             }
         }
     }
 
-    /// Defines `address<access>` for every access, from the first `rank` positions.
-    fn addresses(&mut self, rank: usize) {
-        for access in 0..self.kernel.operands.len() {
+    /// Defines `<name><access>` for every access, from the first `rank` positions.
+    fn addresses(&mut self, name: &str, rank: usize) {
+        for access in 0..self.layout.accesses {
             let address = (0..rank).fold(self.field(access, Field::Offset), |sum, axis| {
                 format!("advance({sum}, i{axis}, {})", self.field(access, Field::Stride(axis)))
             });
-            self.define(&format!("address{access}"), &address);
+            self.define(&format!("{name}{access}"), &address);
         }
     }
 
-    /// Defines `value`, `address` and `live` from `result` and `term`.
+    /// Returns the lines so far, and those that load whole quads. Then it defines the addresses of
+    /// the quad's `point`.
+    fn quads(&mut self) -> String {
+        let operands = &self.kernel.operands;
+        self.addresses("first", self.kernel.rank);
+        self.define("count", &format!("min_i32(first{}, QUAD)", operands.len()));
+        let step = |printer: &Self, access| format!("argument({})", printer.layout.step(access));
+        for (access, operand) in operands.iter().enumerate().skip(1) {
+            if let Some(binding) = operand.binding.filter(|_| self.is_loaded_by_quads(access)) {
+                let (layout, step) = (self.layout_of(access), step(self, access));
+                let load = format!("load<{layout}>(memory{binding}, first{access}, {step}, count)");
+                self.define(&format!("quad{access}"), &load);
+            }
+        }
+        let loads = std::mem::take(&mut self.lines).join("\n    ");
+        for access in 0..operands.len() {
+            self.define(
+                &format!("address{access}"),
+                &format!("advance(first{access}, point, {})", step(self, access)),
+            );
+        }
+        loads
+    }
+
+    fn is_loaded_by_quads(&self, access: usize) -> bool {
+        self.dialect.by_quads && self.kernel.operands[access].bounds == Bounds::Inside
+    }
+
+    fn layout_of(&self, access: usize) -> String {
+        let narrow = self.kernel.operands[access].narrow;
+        narrow.map_or("Words".into(), |dtype| format!("Halves<widen_{dtype}, narrow_{dtype}>"))
+    }
+
+    /// Defines `value`, `address` and `live` from the addresses.
     fn element(&mut self) {
-        let Kernel { body, parallel, rank, .. } = self.kernel;
-        self.positions("result", 0..*parallel);
-        self.positions("term", *parallel..*rank);
-        self.addresses(*rank);
+        let body = &self.kernel.body;
         let mut gates = vec!["true".to_owned()];
         for (register, &(instruction, dtype)) in body.instructions.iter().enumerate() {
             let value = match instruction {
@@ -153,6 +197,9 @@ impl Printer<'_> {
                     format!("as_{dtype}(word_i32(argument({})))", self.layout.scalar(n))
                 }
                 Instruction::Index(access) => format!("address{access}"),
+                Instruction::Load { access, .. } if self.is_loaded_by_quads(access) => {
+                    format!("as_{dtype}(quad{access}.at[point])")
+                }
                 Instruction::Load { access, displacement } => {
                     let address = self.checked_address(access, displacement, &mut gates);
                     format!("as_{dtype}({})", self.load(access, &address))

@@ -11,7 +11,7 @@ use std::sync::Arc;
 use futures::FutureExt;
 use gpu::{Gpu, Storage};
 pub(crate) use pipeline::check_custom_wgsl;
-use pipeline::{ARGUMENTS_BINDING, Pipeline};
+use pipeline::{ARGUMENTS_BINDING, Pipeline, WGSL};
 use ring::Ring;
 use wgpu::{BufferUsages, DeviceType};
 
@@ -20,7 +20,7 @@ use super::gpu::dispatches;
 use super::{Backend, Batch, Buffer, Compiled, Description, DeviceKind, Ledger, Pending};
 use crate::Result;
 use crate::graph::kernel::Kernel;
-use crate::graph::{Costs, Limits};
+use crate::graph::{Costs, Limits, Products};
 
 const STARTED: &str = "the runtime starts a backend before it uses it";
 
@@ -70,6 +70,7 @@ impl Wgpu {
             ),
             limits: limits.min(Limits::default()).min(cap),
             costs: Costs::GPU,
+            products: Products::default(),
             free_bytes: match info.device_type {
                 DeviceType::Cpu => free_host_bytes(),
                 DeviceType::IntegratedGpu => free_host_bytes() / 2,
@@ -123,8 +124,15 @@ impl Backend for Wgpu {
         ring.download(&self.gpu, raw(from), offset, bytes).boxed()
     }
 
-    fn compile<'a>(&'a mut self, kernel: &'a Kernel) -> Pending<'a, Compiled> {
-        async move { Ok(Compiled::new(Pipeline::new(&self.gpu, kernel).await?)) }.boxed()
+    fn compile<'a>(&'a mut self, kernels: &'a [&Kernel]) -> Pending<'a, Vec<Compiled>> {
+        async move {
+            let mut compiled = Vec::new();
+            for kernel in kernels {
+                compiled.push(Compiled::new(Pipeline::new(&self.gpu, kernel).await?));
+            }
+            Ok(compiled)
+        }
+        .boxed()
     }
 
     fn submit<'a>(&'a mut self, batch: Batch<'a>) -> Pending<'a, ()> {
@@ -134,7 +142,8 @@ impl Backend for Wgpu {
                 Submission::new(&self.gpu, raw(&self.staging.as_ref().expect(STARTED).arguments));
             for launch in batch.launches {
                 let pipeline: &Pipeline = batch.kernels[launch.kernel].code();
-                for dispatch in dispatches(&pipeline.kernel, launch, batch.arguments, limits) {
+                for dispatch in dispatches(&pipeline.kernel, launch, batch.arguments, limits, &WGSL)
+                {
                     let arguments: &[u8] = bytemuck::cast_slice(&dispatch.arguments);
                     if submission.arguments.len() + arguments.len() > ARGUMENT_BYTES as usize {
                         submission.send().await?;

@@ -12,7 +12,8 @@ use crate::{Error, ErrorKind, Result};
 /// As in `common.wgsl`.
 pub(super) const ARGUMENTS_BINDING: u32 = 100;
 
-const WGSL: Dialect = Dialect {
+pub(super) const WGSL: Dialect = Dialect {
+    by_quads: false,
     declare: "let",
     binding: "@group(0) @binding(#) var<storage, read_write> memory#: array<u32>;",
     narrow_result: include_str!("../../../shaders/narrow_result.wgsl"),

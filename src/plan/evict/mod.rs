@@ -221,12 +221,24 @@ impl<'a> Walk<'a> {
         }
 
         let results = self.reserve_results(id, recomputed)?;
+        // Workspace only makes a product faster, so nothing is evicted for it.
+        let bytes =
+            tile.workspace_bytes(&self.program.operations[tile.operation], &self.lineage.products);
+        let workspace =
+            (bytes > 0 && self.live + bytes <= self.limit).then(|| self.new_slot(bytes)).flatten();
+        self.live -= workspace.map_or(0, |_| bytes);
         let slots: Vec<Option<SlotId>> =
             tile.pieces.iter().map(|&piece| self.pieces[piece?].slot).collect();
         for &slot in slots.iter().flatten() {
             self.timeline.slots[slot].last = self.timeline.runs.len();
         }
-        self.timeline.runs.push(Run { tile: id, slots, recomputed, results: results.clone() });
+        self.timeline.runs.push(Run {
+            tile: id,
+            slots,
+            recomputed,
+            workspace,
+            results: results.clone(),
+        });
         self.release_results(id, &results);
 
         if let Some(input) = donor {

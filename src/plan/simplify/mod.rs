@@ -5,6 +5,7 @@
 //! later, because a later merge would undo a recompute.
 
 mod broadcast;
+mod factors;
 mod rotate;
 mod sum;
 
@@ -13,7 +14,9 @@ use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::Reason;
 use crate::graph::shape::{self, with_axis};
-use crate::graph::{BinaryOp, DType, Derivative, Graph, Hint, Node, NodeId, Op, ReduceOp, Update};
+use crate::graph::{
+    BinaryOp, DType, Derivative, Graph, Hint, Node, NodeId, Op, Profile, ReduceOp, Update,
+};
 
 /// How deep one rewrite may follow its inputs. It keeps the recursion bounded on any graph.
 const MAX_DEPTH: usize = 24;
@@ -49,7 +52,8 @@ pub(super) struct Simplified {
 }
 
 /// `rotated` lists the products to store by columns.
-pub(super) fn simplify(original: &Graph, rotated: &[NodeId], optimize: bool) -> Simplified {
+pub(super) fn simplify(original: &Graph, rotated: &[NodeId], profile: &Profile) -> Simplified {
+    let optimize = profile.optimize;
     let mut users = vec![0; original.nodes.len()];
     let roots = original.outputs.iter().chain(original.updates.iter().map(|update| &update.value));
     for &id in original.nodes.iter().flat_map(|node| &node.inputs).chain(roots) {
@@ -61,7 +65,10 @@ pub(super) fn simplify(original: &Graph, rotated: &[NodeId], optimize: bool) -> 
     let mut verdicts = Vec::new();
     for (id, node) in original.nodes.iter().enumerate() {
         rewriter.origin = id;
-        let inputs: Vec<NodeId> = node.inputs.iter().map(|&input| renamed[input]).collect();
+        let mut inputs: Vec<NodeId> = node.inputs.iter().map(|&input| renamed[input]).collect();
+        if node.op == Op::Matmul && node.len() > 0 && profile.products.equal_factors {
+            rewriter.equal_factors(&mut inputs);
+        }
         if let Some((verdict, check)) = rewriter.check_of(original, id, &inputs)
             && !verdicts.contains(&verdict)
         {
@@ -133,13 +140,15 @@ impl Rewriter {
                 .or_else(|| self.move_rounding_in(&node));
         }
         self.depth -= 1;
-        let id = simpler.unwrap_or_else(|| {
-            self.out.graph.nodes.push(node.clone());
-            self.out.origins.push(self.origin);
-            self.out.origins.len() - 1
-        });
+        let id = simpler.unwrap_or_else(|| self.push(node.clone()));
         self.known.insert(node, id);
         id
+    }
+
+    fn push(&mut self, node: Node) -> NodeId {
+        self.out.graph.nodes.push(node);
+        self.out.origins.push(self.origin);
+        self.out.origins.len() - 1
     }
 
     fn unary(&mut self, op: Op, input: NodeId, shape: &[usize]) -> NodeId {

@@ -7,8 +7,8 @@ use rustc_hash::FxHashMap;
 
 use super::Account;
 use super::tracer::{Rows, Tracer, push};
-use crate::graph::DType;
 use crate::graph::kernel::{RESULT, Region};
+use crate::graph::{DType, WORD};
 use crate::plan::{Command, Home};
 use crate::runtime::Label;
 use crate::trace::{
@@ -185,6 +185,9 @@ impl<'a> Replay<'a> {
                 self.last_reads.insert((operation, plan.contents[piece].value), now);
             }
         }
+        if let Some(workspace) = launch.workspace {
+            self.add_scratch(operation, RESULT, workspace, (workspace.bytes / WORD) as usize);
+        }
         let (kernel, phase) = self.rows.kernels[operation];
         let has_backward = self.account.graph.first_backward.is_some();
         self.phase = if purpose.recomputes && has_backward { Phase::Backward } else { phase };
@@ -199,13 +202,13 @@ impl<'a> Replay<'a> {
         self.trace().events.push(event);
     }
 
-    /// What a custom operator writes and nothing reads afterwards.
+    /// What a kernel writes and nothing reads afterwards.
     fn add_scratch(&mut self, operation: usize, port: usize, region: Region, len: usize) {
         let plan = &self.account.plan;
         let value = *self.scratch.entry((operation, port, len)).or_insert_with(|| {
             let origin = &self.account.origins[plan.values[plan.operations[operation].0].origin];
             let label = Label::of_tensor(Role::Scratch, origin.clone());
-            self.tracer.add_value(&label, DType::F32, &[len], "a custom operator works in it")
+            self.tracer.add_value(&label, DType::F32, &[len], "a kernel works in it")
         });
         let (segment, start) = (self.first_segment + region.buffer, self.trace().moments());
         let (offset, bytes) = (region.offset, DType::F32.bytes_of(&[len]));

@@ -6,20 +6,15 @@ use cudarc::driver::{result, sys};
 use tightrope::optim::AdamW;
 use tightrope::{DeviceKind, ErrorKind, Offload, Param, Tensor};
 
+use crate::simulator;
 use crate::support::*;
-
-fn simulator() -> Option<&'static simulated_cuda::Simulator> {
-    if cuda_is_simulated() && kinds().contains(&DeviceKind::Cuda) {
-        return simulated_cuda::load().ok();
-    }
-    skip("simulated cuda", "these tests need the simulated driver");
-    None
-}
 
 #[test]
 fn a_failure_after_the_first_update_poisons_and_a_lost_device_gives_errors() {
     let Some(simulator) = simulator() else { return };
     let device = on(DeviceKind::Cuda).open().unwrap();
+    // A recorded step waits for its kernels, so it hears of their faults itself.
+    let _recording = device.record();
     let w = Param::new(Tensor::ones(&device, [4]));
     let mut optimizer = AdamW::new(&w);
     let earlier = optimizer.step(|| w.tensor().square().sum(0)).unwrap();
@@ -39,6 +34,21 @@ fn a_failure_after_the_first_update_poisons_and_a_lost_device_gives_errors() {
     assert_eq!(earlier.item::<f32>().unwrap_err().kind(), ErrorKind::Device);
     w.set(floats(&device, &[2.0; 4], [4]));
     assert_eq!(values(&w.tensor()), [2.0; 4]);
+}
+
+#[test]
+fn a_fault_that_a_step_did_not_wait_for_fails_every_later_read_and_step() {
+    let Some(simulator) = simulator() else { return };
+    let device = on(DeviceKind::Cuda).open().unwrap();
+    let w = Param::new(floats(&device, &[1.0; 4], [4]));
+    let mut optimizer = AdamW::new(&w);
+    let mut step = || optimizer.step(|| w.tensor().square().sum(0));
+    drop(values(&step().unwrap()));
+    // SAFETY: that is the signature in `driver.cpp`, and this thread's context is the device's.
+    unsafe { simulator.driver.get::<extern "C" fn(c_long)>(b"simulated_fail_after").unwrap()(0) };
+    let loss = step().unwrap();
+    let errors = [loss.item::<f32>().err(), w.tensor().to_vec::<f32>().err(), step().err()];
+    assert_eq!(errors.map(|error| error.map(|error| error.kind())), [Some(ErrorKind::Device); 3]);
 }
 
 /// Runs a kernel's body on 64 threads and 64 words of memory.

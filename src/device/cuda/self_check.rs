@@ -1,0 +1,71 @@
+//! Before cuBLASLt is trusted, it has to agree with our own kernel on a small product.
+
+use std::sync::Arc;
+
+use super::Cuda;
+use super::blas::Blas;
+use crate::graph::kernel::{Addressing, Bounds, Kernel, KernelKind, Launch, Operand};
+use crate::{Error, ErrorKind, Result};
+
+/// The batch, m, n and k. They all differ, so that no two can be swapped unseen.
+const EXTENTS: [usize; 4] = [2, 5, 7, 3];
+/// The room for each matrix.
+const LEN: usize = 128;
+
+impl Cuda {
+    /// The library, if it passes. The few bytes that this takes are freed before any plan runs.
+    pub(super) fn checked_blas(&self, tf32: bool) -> Result<Blas> {
+        let mut blas = Blas::new(&self.context, tf32)?;
+        let operand =
+            |binding| Operand { binding: Some(binding), bounds: Bounds::Inside, narrow: None };
+        let kernel = Kernel {
+            kind: KernelKind::Matmul,
+            body: Arc::default(),
+            rank: 4,
+            parallel: 3,
+            operands: (0..3).map(operand).collect(),
+            custom: None,
+        };
+        // The rows have gaps, B is transposed, and the product is added to what C holds.
+        let strides = [[48, 9, 1, 0], [24, 4, 0, 1], [40, 0, 5, 1]];
+        let access = |strides: [i32; 4]| Addressing {
+            offset: 0,
+            strides: strides.into(),
+            last: 0,
+            gate: [0; 2],
+        };
+        let launch = Launch {
+            kernel: 0,
+            extents: EXTENTS.into(),
+            accesses: strides.map(access).into(),
+            bindings: Vec::new(),
+            scalars: Vec::new(),
+            accumulate: true,
+            work: 0,
+            workspace: None,
+            custom: None,
+        };
+        let code = self.load(&[&kernel])?.remove(0);
+
+        // Small integers, so that every sum is exact, even in TF32.
+        let numbers: Vec<f32> = (0..3 * LEN).map(|at| (at * at % 17) as f32 - 8.0).collect();
+        let memory = self.context.allocate(size_of_val(&numbers[..]) as u64)?;
+        let bindings = [0, 1, 2].map(|matrix| memory.at((matrix * LEN * size_of::<f32>()) as u64));
+        let result_of = |multiply: &mut dyn FnMut() -> Result<()>| -> Result<Vec<f32>> {
+            let mut after = vec![0.0; numbers.len()];
+            memory.write(0, bytemuck::cast_slice(&numbers))?;
+            multiply()?;
+            memory.read(0, bytemuck::cast_slice_mut(&mut after))?;
+            Ok(after)
+        };
+        // SAFETY: each matrix lies inside its own `LEN` elements.
+        let ours = result_of(&mut || unsafe { self.launch(&code, &launch, &bindings, &[]) })?;
+        // SAFETY: as above.
+        let theirs =
+            result_of(&mut || unsafe { blas.multiply(&kernel, &launch, &bindings, 0) }.map(drop))?;
+        if ours != theirs {
+            return Err(Error::new(ErrorKind::Device, "it got a small product wrong"));
+        }
+        Ok(blas)
+    }
+}

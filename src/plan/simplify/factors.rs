@@ -1,0 +1,57 @@
+//! Gives a product's factors one type, for a device whose fast products need that.
+//!
+//! Each product gets a copy of its own, which dies with it. One copy for both passes would last for
+//! the whole step, and a weight's could not be made again after the update.
+
+use super::Rewriter;
+use crate::graph::{DType, Node, NodeId, Op, UnaryOp};
+
+impl Rewriter {
+    pub(super) fn equal_factors(&mut self, factors: &mut [NodeId]) {
+        let types = [0, 1].map(|side| self.node(factors[side]).dtype);
+        let is_source =
+            |side: usize| matches!(self.node(self.base(factors[side])).op, Op::Source(_));
+        let Some(narrow) = (0..2).find(|&side| types[side].is_narrow() && types[0] != types[1])
+        else {
+            return;
+        };
+        // Only mixed precision computes 16-bit factors, and it may round the other one too. But a
+        // gradient could underflow in f16.
+        let wide = 1 - narrow;
+        let may_round = types[wide] == DType::F32
+            && !is_source(narrow)
+            && (types[narrow] == DType::BF16 || is_source(wide));
+        if may_round {
+            let op = if types[narrow] == DType::BF16 { UnaryOp::ToBf16 } else { UnaryOp::ToF16 };
+            factors[wide] = self.private_copy(factors[wide], op, types[narrow]);
+        } else {
+            for side in (0..2).filter(|&side| types[side].is_narrow()) {
+                factors[side] = self.private_copy(factors[side], UnaryOp::Widen, DType::F32);
+            }
+        }
+    }
+
+    fn is_rearrangement(&self, id: NodeId) -> bool {
+        matches!(self.node(id).op, Op::Permute(_) | Op::Reshape | Op::Expand)
+    }
+
+    fn base(&self, mut id: NodeId) -> NodeId {
+        while self.is_rearrangement(id) {
+            id = self.node(id).inputs[0];
+        }
+        id
+    }
+
+    /// Converts what lies beneath the views, and makes the views again.
+    fn private_copy(&mut self, mut id: NodeId, conversion: UnaryOp, dtype: DType) -> NodeId {
+        let mut views = Vec::new();
+        while self.is_rearrangement(id) && !self.out.transient.contains(&id) {
+            views.push(self.node(id).clone());
+            id = self.node(id).inputs[0];
+        }
+        let shape = self.node(id).shape.clone();
+        let copy = self.push(Node { op: Op::Unary(conversion), inputs: vec![id], shape, dtype });
+        self.out.transient.extend(self.out.transient.contains(&id).then_some(copy));
+        views.into_iter().rfold(copy, |id, view| self.unary(view.op, id, &view.shape))
+    }
+}

@@ -1,0 +1,145 @@
+//! What the real NVRTC makes of the kernels that the workloads generate, and what the command says
+//! when a library is too old.
+//!
+//! `TIGHTROPE_KERNEL_STRIDE=1` compiles every kernel, which takes minutes. The default is a sample.
+
+use std::ffi::{CString, c_char, c_int, c_void};
+use std::path::Path;
+use std::process::Command;
+
+use libloading::Library;
+
+use crate::simulator;
+use crate::support::skip;
+
+const WORKLOADS: [&str; 7] =
+    ["entropy", "gather-mul-sum", "offload-mul", "jasper", "resnet18", "gpt2", "smollm2"];
+
+fn tightrope(libraries: &Path, scratch: &Path) -> Command {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_tightrope"));
+    command
+        .env("LD_LIBRARY_PATH", libraries)
+        .env("SIMULATED_CUDA_SOURCES", scratch)
+        .env("XDG_CACHE_HOME", scratch);
+    command
+}
+
+/// The PTX, and the assembler's report.
+fn compile(nvrtc: &Library, source: &str, architecture: u32) -> [String; 2] {
+    type Program = *mut c_void;
+    type Text = *const c_char;
+    let options = [
+        format!("--gpu-architecture=sm_{architecture}"),
+        "--std=c++17".into(),
+        "--ptxas-options=-v".into(),
+    ];
+    let (options, source) =
+        (options.map(|option| CString::new(option).unwrap()), CString::new(source).unwrap());
+    let mut program = std::ptr::null_mut();
+    // SAFETY: these are NVRTC's documented signatures, and each buffer has the size that it asked for.
+    unsafe {
+        let create = nvrtc
+            .get::<extern "C" fn(&mut Program, Text, Text, c_int, usize, usize) -> c_int>(
+                b"nvrtcCreateProgram",
+            );
+        create.unwrap()(&mut program, source.as_ptr(), c"kernel.cu".as_ptr(), 0, 0, 0);
+        let build =
+            nvrtc.get::<extern "C" fn(Program, c_int, &[Text; 3]) -> c_int>(b"nvrtcCompileProgram");
+        let status = build.unwrap()(program, 3, &options.each_ref().map(|option| option.as_ptr()));
+        let texts = ["nvrtcGetPTX", "nvrtcGetProgramLog"].map(|name| {
+            let mut size = 1;
+            nvrtc
+                .get::<extern "C" fn(Program, &mut usize) -> c_int>(
+                    format!("{name}Size").as_bytes(),
+                )
+                .unwrap()(program, &mut size);
+            let mut text = vec![0u8; size];
+            nvrtc.get::<extern "C" fn(Program, *mut u8) -> c_int>(name.as_bytes()).unwrap()(
+                program,
+                text.as_mut_ptr(),
+            );
+            String::from_utf8(text).unwrap()
+        });
+        nvrtc.get::<extern "C" fn(&mut Program) -> c_int>(b"nvrtcDestroyProgram").unwrap()(
+            &mut program,
+        );
+        assert_eq!(status, 0, "{}", texts[1]);
+        texts
+    }
+}
+
+#[test]
+fn the_workloads_kernels_do_not_spill_and_load_vectors() {
+    let Some(simulator) = simulator() else { return };
+    let path = std::env::var("TIGHTROPE_NVRTC").unwrap_or("libnvrtc.so.13".into());
+    // SAFETY: NVRTC's initialisers are trusted.
+    let Ok(nvrtc) = (unsafe { Library::new(path) }) else {
+        return skip("nvrtc", "it is not installed");
+    };
+    let scratch = tempfile::tempdir().unwrap();
+    let stride: usize =
+        std::env::var("TIGHTROPE_KERNEL_STRIDE").map_or(16, |stride| stride.parse().unwrap());
+    let precisions =
+        WORKLOADS.map(|workload| [workload, "f32"]).into_iter().chain([["gpt2", "bf16"]]);
+    // The first three spend their time on making their inputs.
+    for [workload, precision] in precisions.skip(if stride == 1 { 0 } else { 3 }) {
+        // No kernel runs, so a step may fail its index checks. It has compiled by then.
+        let arguments = [
+            "bench",
+            workload,
+            "--device=cuda",
+            "--random-weights",
+            "--steps=1",
+            "--precision",
+            precision,
+        ];
+        let output =
+            tightrope(&simulator.directory, scratch.path()).args(arguments).output().unwrap();
+        let complaint = String::from_utf8_lossy(&output.stderr);
+        assert!(output.status.success() || complaint.contains("out of range"), "{complaint}");
+    }
+
+    let files = std::fs::read_dir(&scratch).unwrap().map(|entry| entry.unwrap().path());
+    let mut sources: Vec<String> =
+        files.filter_map(|path| std::fs::read_to_string(path).ok()).collect();
+    sources.sort();
+    assert!(sources.len() > 100);
+    let failures: Vec<String> = (sources.iter().step_by(stride))
+        .flat_map(|source| [75, 80, 90].map(|architecture| (source, architecture)))
+        .filter_map(|(source, architecture)| {
+            let [ptx, report] = compile(&nvrtc, source, architecture);
+            let has_vectors =
+                ["ld.global.v4.", "ld.global.v2."].iter().any(|load| ptx.contains(load));
+            let is_good = report.contains(" 0 bytes spill stores, 0 bytes spill loads")
+                && (has_vectors || !source.contains("= load<"));
+            (!is_good).then(|| format!("sm_{architecture}, vectors: {has_vectors}\n{report}"))
+        })
+        .collect();
+    println!("{} of {} kernels compiled", sources.len().div_ceil(stride), sources.len());
+    assert!(failures.is_empty(), "{}", failures.join("\n"));
+}
+
+#[test]
+fn a_library_without_a_function_says_what_to_install_and_auto_moves_on() {
+    let Some(simulator) = simulator() else { return };
+    for (library, cure) in
+        [("libcuda.so", "install one for CUDA 12 or 13"), ("libnvrtc.so", "install NVRTC 12 or 13")]
+    {
+        let folder = tempfile::tempdir().unwrap();
+        std::fs::copy(simulator.directory.join("libcuda.so"), folder.path().join("libcuda.so"))
+            .unwrap();
+        let empty = Command::new("g++")
+            .args(["-shared", "-xc", "/dev/null", "-o"])
+            .arg(folder.path().join(library))
+            .status();
+        assert!(empty.unwrap().success());
+        let output = tightrope(folder.path(), folder.path()).arg("devices").output().unwrap();
+        let listing = String::from_utf8(output.stdout).unwrap();
+        assert!(
+            listing.contains("cuda  absent")
+                && listing.contains(cure)
+                && listing.contains("(default)"),
+            "{listing}"
+        );
+    }
+}

@@ -1,0 +1,107 @@
+//! cuBLASLt and our own kernel, against the CPU.
+
+use tightrope::{DType, Device, DeviceKind, Limits, Offload, Role, Tensor, autocast};
+
+use crate::support::*;
+use crate::{count, simulator};
+
+fn data(device: &Device, shape: impl AsRef<[usize]>) -> Tensor {
+    Tensor::from_fn(device, shape, |at| (at * 7919 % 1009) as f32 / 1009.0 - 0.5)
+}
+
+type Product = fn(&Device) -> Tensor;
+
+/// Each with whether cuBLASLt can express it.
+const PRODUCTS: [(Product, bool); 10] = [
+    (|d| data(d, [9, 5]).matmul(data(d, [5, 7])), true),
+    (|d| data(d, [5, 9]).t().matmul(data(d, [7, 5]).t()), true),
+    (|d| data(d, [9, 8]).narrow(1, 1, 5).matmul(data(d, [5, 12]).narrow(1, 3, 7)), true),
+    (|d| data(d, [5]).matmul(data(d, [5, 7])), true),
+    (|d| data(d, [9, 1]).matmul(data(d, [1, 7])), true),
+    (|d| data(d, [9, 5]).matmul(data(d, [3, 5, 7])), true),
+    (|d| data(d, [2, 9, 3, 5]).transpose(1, 2).matmul(data(d, [2, 1, 5, 7])), true),
+    (|d| data(d, [3, 600]).matmul(data(d, [600, 4])), true),
+    (|d| data(d, [9, 5]).flip(0).matmul(data(d, [5, 7])), false),
+    (|d| data(d, [9, 5, 2]).select(2, 0).matmul(data(d, [5, 7])), false),
+];
+
+#[test]
+fn every_layout_gives_the_cpus_result_with_the_library_and_without() {
+    let Some(simulator) = simulator() else { return };
+    let products = || count(&simulator.blas, "simulated_products");
+    for (cublas, limits) in
+        [(true, Limits::default()), (true, Limits::tiny()), (false, Limits::default())]
+    {
+        let device = on(DeviceKind::Cuda).cublas(cublas).limits(limits).open().unwrap();
+        drop(PRODUCTS[0].0(&device).eval().unwrap());
+        for (number, (product, is_expressible)) in PRODUCTS.into_iter().enumerate() {
+            let before = products();
+            assert_close(&values(&product(&device)), &values(&product(&Device::cpu())), 1e-5);
+            assert_eq!(products() > before, cublas && is_expressible, "product {number}");
+        }
+    }
+}
+
+#[test]
+fn the_workspace_is_part_of_the_plan() {
+    let Some(simulator) = simulator() else { return };
+    let device = on(DeviceKind::Cuda).open().unwrap();
+    let product = data(&device, [8, 1024]).matmul(data(&device, [1024, 8]));
+    let plan = device.plan([&product]).unwrap();
+    let planned = plan.trace().requested_bytes_of(Role::Scratch).into_iter().max().unwrap();
+    drop(product.eval().unwrap());
+    assert_eq!((count(&simulator.blas, "simulated_workspace_bytes") as u64, planned), (4096, 4096));
+    assert_eq!(device.memory().peak_bytes, plan.peak_bytes());
+}
+
+#[test]
+fn mixed_precision_and_frozen_16_bit_weights_reach_the_library() {
+    let Some(simulator) = simulator() else { return };
+    let run = |device: &Device, stored: DType, products: DType| {
+        let (x, w) = (data(device, [6, 8]), data(device, [8, 8]).cast(stored).eval().unwrap());
+        let loss = autocast(products, || x.tanh().matmul(&w).square().sum(..));
+        let [dx, dw] = device.eval(tightrope::grad(&loss, [&x, &w]).unwrap().each_ref()).unwrap();
+        [values(&dx), values(&dw)].concat()
+    };
+    let device = offloading(DeviceKind::Cuda, Offload::None, 1 << 20);
+    drop(run(&device, DType::F32, DType::F32));
+    for (stored, products, tolerance) in [
+        (DType::F32, DType::BF16, 1e-2),
+        (DType::F32, DType::F16, 2e-3),
+        (DType::BF16, DType::F32, 1e-5),
+    ] {
+        let before = count(&simulator.blas, "simulated_products");
+        assert_close(
+            &run(&device, stored, products),
+            &run(&Device::cpu(), stored, products),
+            tolerance,
+        );
+        assert_eq!(count(&simulator.blas, "simulated_products") - before, 3);
+    }
+}
+
+#[test]
+fn tf32_is_opt_in() {
+    if simulator().is_some() {
+        let products = [false, true].map(|tf32| {
+            let device = on(DeviceKind::Cuda).tf32(tf32).open().unwrap();
+            values(&floats(&device, &[1.0001], [1, 1]).matmul(floats(&device, &[1.0], [1, 1])))[0]
+        });
+        assert_eq!(products, [1.0001, 1.0]);
+    }
+}
+
+#[test]
+fn a_swapped_leading_dimension_is_wrong_and_the_first_check_falls_back() {
+    let Some(simulator) = simulator() else { return };
+    // SAFETY: that is the signature in `cublaslt.cpp`.
+    let swap =
+        unsafe { simulator.blas.get::<extern "C" fn(bool)>(b"simulated_swap_leading_dimensions") };
+    let (swap, want) = (swap.unwrap(), values(&PRODUCTS[0].0(&Device::cpu())));
+    let is_right =
+        |device: &Device| mismatch(&values(&PRODUCTS[0].0(device)), &want, 1e-5, 0.0).is_none();
+    let [checked, fresh] = [(); 2].map(|()| on(DeviceKind::Cuda).open().unwrap());
+    assert!(is_right(&checked));
+    swap(true);
+    assert_eq!([is_right(&checked), is_right(&fresh)], [false, true]);
+}
