@@ -18,4 +18,7 @@ struct Operands {
     INLINE int workgroup() const { return argument(FIRST_GROUP) + blockIdx.x; }
 };
 
-#define KERNEL extern "C" __global__ void __launch_bounds__(WORKGROUP) run
+// Asking for only two blocks at once keeps the assembler from spilling registers to fit more.
+#ifndef KERNEL
+#define KERNEL extern "C" __global__ void __launch_bounds__(WORKGROUP, 2) run
+#endif

@@ -105,6 +105,7 @@ pub(crate) struct Description {
     pub limits: Limits,
     pub costs: Costs,
     pub products: Products,
+    pub runs_chains: bool,
     /// The budget when the user names none.
     pub free_bytes: u64,
     /// Device memory that transfers and launch arguments take, whatever the plan.

@@ -30,6 +30,8 @@ pub(crate) enum KernelKind {
     Matmul,
     /// Runs [`Kernel::custom`] on its ports. There is no body, and no axis.
     Custom,
+    /// Runs [`Kernel::stages`] a few rows at a time. No launch has it, but see [`Launch::chain`].
+    Chain,
 }
 
 /// One step of a fused expression. Booleans are the integers 0 and 1.
@@ -140,6 +142,7 @@ pub(crate) struct Kernel {
     pub parallel: usize,
     pub operands: Vec<Operand>,
     pub custom: Option<Arc<Custom>>,
+    pub stages: Vec<Kernel>,
 }
 
 impl Kernel {
@@ -214,6 +217,15 @@ pub(crate) struct Launch {
     /// For a product, memory that it may use as it likes.
     pub workspace: Option<Region>,
     pub custom: Option<Box<CustomLaunch>>,
+    /// A kernel that a device may run instead of this launch and the next few.
+    pub chain: Option<Chain>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Chain {
+    pub kernel: usize,
+    /// Each launch's results divide into this many equal runs, which do not depend on each other.
+    pub rows: usize,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -170,6 +170,8 @@ pub(crate) struct Products {
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Profile {
     pub products: Products,
+    /// Whether the device can run a [`Chain`](super::kernel::Chain).
+    pub chains: bool,
     pub limits: Limits,
     pub costs: Costs,
     pub tier: Option<TierCosts>,

@@ -178,6 +178,7 @@ impl Emitter<'_> {
             parallel: 1,
             operands: vec![Operand { binding: Some(0), bounds: Bounds::Inside, narrow: None }],
             custom: None,
+            stages: Vec::new(),
         });
         let access = Addressing { offset: 0, strides: vec![1], last: len as i32 - 1, gate: OPEN };
         Launch {
@@ -188,6 +189,7 @@ impl Emitter<'_> {
             scalars: Vec::new(),
             accumulate: false,
             work: len as u64,
+            chain: None,
             workspace: None,
             custom: None,
         }
@@ -214,6 +216,7 @@ impl Emitter<'_> {
             parallel: operation.parallel,
             operands,
             custom: None,
+            stages: Vec::new(),
         });
         Launch {
             kernel,
@@ -223,6 +226,7 @@ impl Emitter<'_> {
             scalars: operation.scalars.clone(),
             accumulate: tile.effect == Effect::Accumulate,
             work: tile.points().saturating_mul(operation.work_per_point()),
+            chain: None,
             workspace: run.workspace.map(|slot| self.slot_region(slot)),
             custom: None,
         }
@@ -254,6 +258,7 @@ impl Emitter<'_> {
                 parallel: 0,
                 operands,
                 custom,
+                stages: Vec::new(),
             }),
             extents: Vec::new(),
             accesses,
@@ -261,6 +266,7 @@ impl Emitter<'_> {
             scalars: Vec::new(),
             accumulate: false,
             work: part.flops(),
+            chain: None,
             workspace: None,
             custom: Some(Box::new(CustomLaunch { shapes, groups: part.groups() })),
         }

@@ -11,11 +11,13 @@
 //! | [`overlap`] | stretch transfers under kernels |
 //! | [`place`] | give each piece an address |
 //! | [`emit`], [`verify`] | write the launches, and replay them independently |
+//! | [`chain`] | mark neighbouring launches that may run as one |
 //!
 //! [`search`] runs the passes from `split` to `place` for a few piece sizes, and [`strategy`]
 //! runs that for a few layouts and choices of [`residency`].
 
 mod call;
+mod chain;
 mod emit;
 mod evict;
 mod fuse;
@@ -187,5 +189,8 @@ pub(crate) fn plan(graph: &Graph, profile: &Profile, room: u64) -> Result<Plan, 
     verify::verify(&plan, &profile.limits).map_err(|fault| {
         Error::new(ErrorKind::Internal, format!("the planner made an invalid plan: {fault}"))
     })?;
+    if profile.chains {
+        chain::chain(&mut plan);
+    }
     Ok(plan)
 }

@@ -210,7 +210,7 @@ impl Operation {
         });
         arithmetic.count() as u64
             + match self.kind {
-                KernelKind::Map | KernelKind::Custom => 0,
+                KernelKind::Map | KernelKind::Custom | KernelKind::Chain => 0,
                 KernelKind::Reduce(_) | KernelKind::Scatter => 1,
                 KernelKind::Matmul => 2,
             }

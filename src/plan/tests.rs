@@ -34,6 +34,7 @@ impl Builder {
                 tier_bytes: u64::MAX,
                 scrub: false,
                 optimize: true,
+                chains: false,
                 products: Default::default(),
             },
             room,

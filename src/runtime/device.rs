@@ -187,6 +187,7 @@ impl DeviceBuilder {
                 limits: description.limits,
                 costs: description.costs,
                 products: description.products,
+                chains: description.runs_chains && !self.unoptimized,
                 tier: tier.as_ref().map(|tier| tier.costs),
                 tier_bytes: tier.as_ref().map_or(0, |tier| tier.ledger.budget()),
                 scrub: self.scrub,

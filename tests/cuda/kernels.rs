@@ -58,7 +58,7 @@ fn compile(nvrtc: &Library, source: &str, architecture: u32) -> [String; 2] {
                 program,
                 text.as_mut_ptr(),
             );
-            String::from_utf8(text).unwrap()
+            String::from_utf8(text).unwrap().replace('\0', "")
         });
         nvrtc.get::<extern "C" fn(&mut Program) -> c_int>(b"nvrtcDestroyProgram").unwrap()(
             &mut program,

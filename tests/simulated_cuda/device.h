@@ -3,7 +3,7 @@
 #define __device__
 #define __global__
 #define __forceinline__ inline
-#define __launch_bounds__(threads)
+#define __launch_bounds__(...)
 // Blocks run one after another, so they can all use one copy.
 #define __shared__ static
 

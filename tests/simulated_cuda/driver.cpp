@@ -83,7 +83,7 @@ struct Context {
     long healthy_launches = -1;
     // Bit 0 drops the default stream's waits, and bit 1 those of the others.
     unsigned ignored_waits = 0;
-    long allocations = 0, waits = 0;
+    long allocations = 0, waits = 0, launches = 0;
 };
 
 struct Index {
@@ -223,9 +223,11 @@ void run_kernel(const Module* function, unsigned blocks, unsigned threads, void*
     if (current->healthy_launches-- == 0) current->fault = LAUNCH_FAILED;
     fibers::module = function;
     fibers::parameter = parameter;
-    static unsigned blocks_run = 0;
+    static unsigned blocks_run = 0, kernels_run = 0;
+    const bool is_reversed = kernels_run++ % 2;
     for (unsigned block = 0; block < blocks && current->fault == SUCCESS; block++) {
-        *function->block = {block, 0, 0};
+        // No order is promised, so blocks that depend on each other go wrong in one of the two.
+        *function->block = {is_reversed ? blocks - 1 - block : block, 0, 0};
         if (function->has_barriers) {
             fibers::run_block(threads, blocks_run++ % 2);
             continue;
@@ -254,8 +256,9 @@ void simulated_fail_after(long launches) { current->healthy_launches = launches;
 // Makes the calling thread's context behave as if the backend had left out its waits.
 void simulated_ignore_waits(unsigned streams) { current->ignored_waits = streams; }
 
-// How often the calling thread's context has allocated, and made the host wait.
+// How often the calling thread's context has allocated, launched, and made the host wait.
 long simulated_allocations() { return current->allocations; }
+long simulated_launches() { return current->launches; }
 long simulated_waits() { return current->waits; }
 
 // For the simulated cuBLASLt.
@@ -411,6 +414,7 @@ Result cuLaunchKernel(Module* function, unsigned blocks, unsigned grid_y, unsign
         const bool is_plain = grid_y * grid_z * block_y * block_z == 1 && !shared_bytes && !stream && !extra;
         if (!is_plain || blocks == 0 || blocks > INT32_MAX || threads == 0 || threads > fibers::MOST) return INVALID_VALUE;
         if (is_dry) return SUCCESS;
+        current->launches++;
         if (function->context != current) return INVALID_HANDLE;
         if (function->parameter_bytes > MOST_PARAMETER_BYTES) return INVALID_VALUE;
         const char* first = static_cast<char*>(parameters[0]);

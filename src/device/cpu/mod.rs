@@ -41,6 +41,7 @@ impl Cpu {
             limits: Limits::default().min(cap),
             costs: Costs::CPU,
             products: Products::default(),
+            runs_chains: false,
             free_bytes: free_host_bytes(),
             staging_bytes: 0,
         };

@@ -9,9 +9,10 @@ use cudarc::nvrtc::sys;
 use rayon::prelude::*;
 
 use super::cache;
+use crate::device::gpu::chain::chain_source;
 use crate::device::gpu::custom::custom_cuda;
 use crate::device::gpu::{Dialect, source};
-use crate::graph::kernel::Kernel;
+use crate::graph::kernel::{Kernel, KernelKind};
 use crate::{Error, ErrorKind, Result};
 
 pub(super) const CUDA_C: Dialect = Dialect {
@@ -19,11 +20,8 @@ pub(super) const CUDA_C: Dialect = Dialect {
     declare: "const auto",
     binding: "    unsigned* memory#;",
     narrow_result: include_str!("../../../kernels/narrow_result.cu"),
-    prelude: [
-        include_str!("../../../kernels/math.cu"),
-        include_str!("../../../kernels/narrow.cu"),
-        include_str!("../../../kernels/common.cu"),
-    ],
+    library: [include_str!("../../../kernels/math.cu"), include_str!("../../../kernels/narrow.cu")],
+    common: include_str!("../../../kernels/common.cu"),
     element: include_str!("../../../kernels/element.cu"),
     map: include_str!("../../../kernels/map.cu"),
     reduce: include_str!("../../../kernels/reduce.cu"),
@@ -96,7 +94,8 @@ impl Compiler {
     }
 
     fn compile(&self, kernel: &Kernel) -> Result<Vec<u8>> {
-        self.build(source(kernel, &CUDA_C)).map_err(|error| match &kernel.custom {
+        let print = if kernel.kind == KernelKind::Chain { chain_source } else { source };
+        self.build(print(kernel, &CUDA_C)).map_err(|error| match &kernel.custom {
             Some(custom) => Error::invalid(format!(
                 "the CUDA kernel of the custom operator `{}` is invalid: {error}",
                 custom.name

@@ -19,12 +19,13 @@ use driver::{Context, Function, Memory};
 use futures::FutureExt;
 use stopwatch::Stopwatch;
 
+use super::gpu::chain::chain_dispatch;
 use super::gpu::dispatches;
 use super::{
     Backend, Batch, Buffer, Compiled, Description, DeviceKind, HostMemory, Ledger, Pending,
     Settings, Transfer, ready,
 };
-use crate::graph::kernel::{Kernel, KernelKind, Launch, Region};
+use crate::graph::kernel::{Chain, Kernel, KernelKind, Launch, Region};
 use crate::graph::{Costs, Limits, Products};
 use crate::{Error, ErrorKind, Result};
 
@@ -75,6 +76,7 @@ impl Cuda {
         };
         let description = Description {
             products,
+            runs_chains: true,
             kind: DeviceKind::Cuda,
             name: context.name()?,
             is_software: false,
@@ -122,47 +124,78 @@ impl Cuda {
     ) -> Result<()> {
         for dispatch in dispatches(&code.kernel, launch, scalars, &self.description.limits, &CUDA_C)
         {
-            // The layout of `Operands` in `common.cu`, whose size is a multiple of eight.
-            let operands: Vec<u8> =
-                [bytemuck::cast_slice(bindings), bytemuck::cast_slice(&dispatch.arguments)]
-                    .concat();
             // SAFETY: the operands are those that this kernel's source was written for.
-            unsafe { code.function.launch(dispatch.groups, &operands) }?;
+            unsafe {
+                code.function.launch(dispatch.groups, &operands(bindings, &dispatch.arguments))
+            }?;
         }
         Ok(())
     }
 
     fn launch_all(&mut self, batch: Batch) -> Result<()> {
-        let address =
-            |region: &Region| batch.buffers[region.buffer].memory::<Memory>().at(region.offset);
-        for launch in batch.launches {
-            let code: &Code = batch.kernels[launch.kernel].code();
-            let bindings: Vec<u64> = launch.bindings.iter().map(address).collect();
+        let mut rest = batch.launches;
+        while !rest.is_empty() {
             if batch.is_timed {
                 self.stopwatch.click()?;
             }
-            // SAFETY: the verifier has shown that the launch stays inside its bindings and its workspace.
-            unsafe {
-                let is_done = match &mut self.blas {
-                    Library::Checked(blas) if code.kernel.kind == KernelKind::Matmul => blas
-                        .multiply(
-                            &code.kernel,
-                            launch,
-                            &bindings,
-                            launch.workspace.as_ref().map_or(0, address),
-                        )?,
-                    _ => false,
-                };
-                if !is_done {
-                    self.launch(code, launch, &bindings, batch.arguments)?;
-                }
-            }
+            let count = match self.launch_chain(batch, rest)? {
+                Some(count) => count,
+                None => self.launch_one(batch, &rest[0]).map(|()| 1)?,
+            };
+            // A chain's time counts for its first launch.
             if batch.is_timed {
-                self.stopwatch.click()?;
+                (1..2 * count).try_for_each(|_| self.stopwatch.click())?;
             }
+            rest = &rest[count..];
         }
         Ok(())
     }
+
+    fn launch_one(&mut self, batch: Batch, launch: &Launch) -> Result<()> {
+        let (code, bindings): (&Code, _) =
+            (batch.kernels[launch.kernel].code(), addresses(batch, &launch.bindings));
+        // SAFETY: the verifier has shown that the launch stays inside its bindings and its workspace.
+        unsafe {
+            if let (Library::Checked(blas), KernelKind::Matmul) = (&mut self.blas, code.kernel.kind)
+            {
+                let workspace = addresses(batch, launch.workspace.as_slice()).pop().unwrap_or(0);
+                if blas.multiply(&code.kernel, launch, &bindings, workspace)? {
+                    return Ok(());
+                }
+            }
+            self.launch(code, launch, &bindings, batch.arguments)
+        }
+    }
+
+    /// Runs the chain that `launches` begin with, if there is one that suits, and returns its length.
+    fn launch_chain(&self, batch: Batch, launches: &[Launch]) -> Result<Option<usize>> {
+        let Some(Chain { kernel, rows }) = launches[0].chain else { return Ok(None) };
+        let Code { kernel: Kernel { stages, .. }, function } = batch.kernels[kernel].code();
+        let dispatch = |launches| {
+            chain_dispatch(stages, launches, rows, batch.arguments, &self.description.limits)
+        };
+        let Some((blocks, arguments)) = launches.get(..stages.len()).and_then(dispatch) else {
+            return Ok(None);
+        };
+        let each = launches.iter().zip(&arguments);
+        let operands: Vec<u8> = each
+            .flat_map(|(launch, own)| operands(&addresses(batch, &launch.bindings), own))
+            .collect();
+        // SAFETY: these are the operands of `Chain` in `chain.cu`, and each launch has been verified.
+        unsafe { function.launch(blocks, &operands) }.map(|()| Some(stages.len()))
+    }
+}
+
+fn addresses(batch: Batch, regions: &[Region]) -> Vec<u64> {
+    regions
+        .iter()
+        .map(|region| batch.buffers[region.buffer].memory::<Memory>().at(region.offset))
+        .collect()
+}
+
+/// The layout of `Operands` in `common.cu`, whose size is a multiple of eight.
+fn operands(bindings: &[u64], arguments: &[i32]) -> Vec<u8> {
+    [bytemuck::cast_slice(bindings), bytemuck::cast_slice(arguments)].concat()
 }
 
 impl Backend for Cuda {

@@ -25,6 +25,7 @@ impl Cuda {
             parallel: 3,
             operands: (0..3).map(operand).collect(),
             custom: None,
+            stages: Vec::new(),
         };
         // The rows have gaps, B is transposed, and the product is added to what C holds.
         let strides = [[48, 9, 1, 0], [24, 4, 0, 1], [40, 0, 5, 1]];
@@ -43,6 +44,7 @@ impl Cuda {
             accumulate: true,
             work: 0,
             workspace: None,
+            chain: None,
             custom: None,
         };
         let code = self.load(&[&kernel])?.remove(0);

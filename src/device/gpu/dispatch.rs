@@ -1,7 +1,7 @@
 //! A launch as a GPU sees it: a count of workgroups, and a block of 32-bit arguments.
 
 use super::Dialect;
-use super::quads::{in_quads, reciprocal};
+use super::quads::{in_quads, quad_axis, reciprocal};
 use crate::graph::Limits;
 use crate::graph::kernel::{Kernel, KernelKind, Launch, WORKGROUP};
 
@@ -105,11 +105,24 @@ fn groups_and_arguments(
     limits: &Limits,
     by_quads: bool,
 ) -> (usize, Vec<i32>) {
-    let (layout, adjacent) =
-        (ArgumentLayout::of(kernel, by_quads), terms_are_adjacent(kernel, launch));
-    let quads = layout.by_quads.then(|| in_quads(kernel, launch, adjacent));
-    let launch = quads.as_ref().map_or(launch, |(launch, _)| launch);
+    let adjacent = terms_are_adjacent(kernel, launch);
+    let quads = ArgumentLayout::of(kernel, by_quads)
+        .by_quads
+        .then(|| in_quads(kernel, launch, quad_axis(kernel, launch, adjacent)));
+    let (launch, steps) =
+        quads.as_ref().map_or((launch, None), |(launch, steps)| (launch, Some(&steps[..])));
     let (groups, header) = geometry(kernel, launch, limits, adjacent, by_quads);
+    (groups, arguments(kernel, launch, header, scalars, steps))
+}
+
+/// `header` is what follows `ACCUMULATE`, and `steps` are for a launch that is in quads.
+pub(super) fn arguments(
+    kernel: &Kernel,
+    launch: &Launch,
+    header: Vec<i32>,
+    scalars: &[u32],
+    steps: Option<&[i32]>,
+) -> Vec<i32> {
     let mut arguments = vec![0, launch.accumulate.into()];
     arguments.extend(header);
     arguments.resize(HEADER, 0);
@@ -119,12 +132,12 @@ fn groups_and_arguments(
         arguments.extend(&access.strides);
     }
     arguments.extend(launch.scalars.iter().map(|scalar| scalar.word(scalars).cast_signed()));
-    if let Some((_, steps)) = &quads {
+    if let Some(steps) = steps {
         arguments.extend(steps);
         arguments.extend(launch.extents.iter().flat_map(|&extent| reciprocal(extent)));
     }
-    arguments.resize(layout.len(), 0);
-    (groups, arguments)
+    arguments.resize(ArgumentLayout::of(kernel, steps.is_some()).len(), 0);
+    arguments
 }
 
 /// The count of workgroups, and the header after `ACCUMULATE`.
@@ -139,9 +152,9 @@ fn geometry(
     let [results, terms] = [results, terms].map(|axes| axes.iter().product::<usize>());
     match kernel.kind {
         KernelKind::Map | KernelKind::Scatter => {
-            (results.div_ceil(WORKGROUP), vec![results as i32, terms as i32])
+            (results.div_ceil(WORKGROUP), vec![results as i32, terms as i32, WORKGROUP as i32])
         }
-        KernelKind::Custom => unreachable!("it has its own arguments"),
+        KernelKind::Custom | KernelKind::Chain => unreachable!("it has its own arguments"),
         KernelKind::Reduce(_) => {
             let lanes = lanes(results, terms, adjacent, by_quads, limits);
             let header = vec![results as i32, terms as i32, lanes as i32, adjacent.into()];

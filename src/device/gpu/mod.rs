@@ -1,5 +1,7 @@
 //! What the wgpu and CUDA backends share: the holes in their kernels, and how those are launched.
 
+#[cfg(feature = "cuda")]
+pub(super) mod chain;
 pub(super) mod custom;
 mod dispatch;
 mod quads;

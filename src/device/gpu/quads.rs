@@ -5,15 +5,23 @@
 
 use crate::graph::kernel::{Addressing, Kernel, KernelKind, Launch};
 
-const QUAD: usize = 4;
+pub(super) const QUAD: usize = 4;
 
-/// The launch, and each of its accesses' steps. `along_terms` is for a reduction.
-pub(super) fn in_quads(kernel: &Kernel, launch: &Launch, along_terms: bool) -> (Launch, Vec<i32>) {
-    let axis = match kernel.kind {
+/// `along_terms` is for a reduction.
+pub(super) fn quad_axis(kernel: &Kernel, launch: &Launch, along_terms: bool) -> Option<usize> {
+    match kernel.kind {
         KernelKind::Map => cheapest_axis(kernel, launch),
         KernelKind::Reduce(_) if !along_terms => kernel.parallel.checked_sub(1),
         _ => (kernel.parallel..kernel.rank).last(),
-    };
+    }
+}
+
+/// The launch, and each of its accesses' steps.
+pub(super) fn in_quads(
+    kernel: &Kernel,
+    launch: &Launch,
+    axis: Option<usize>,
+) -> (Launch, Vec<i32>) {
     let mut launch = launch.clone();
     let strides = (0..kernel.rank).map(|other| -i32::from(Some(other) == axis)).collect();
     let offset = axis.map_or(1, |axis| launch.extents[axis] as i32);

@@ -17,8 +17,9 @@ pub(in crate::device) struct Dialect {
     pub binding: &'static str,
     /// Stands in for the declaration of binding 0 if the result is 16-bit.
     pub narrow_result: &'static str,
-    /// The files that come before every kernel.
-    pub prelude: [&'static str; 3],
+    /// The files that come before every kernel. Only `common` has holes.
+    pub library: [&'static str; 2],
+    pub common: &'static str,
     pub element: &'static str,
     pub map: &'static str,
     pub reduce: &'static str,
@@ -34,6 +35,11 @@ pub(in crate::device) fn source(kernel: &Kernel, dialect: &Dialect) -> String {
             kernel.operands.iter().filter_map(|operand| operand.binding).collect();
         return (dialect.custom)(definition, &bindings);
     }
+    dialect.library.join("\n") + "\n" + &stage_source(kernel, dialect)
+}
+
+/// All of a kernel but the library.
+pub(super) fn stage_source(kernel: &Kernel, dialect: &Dialect) -> String {
     let layout = ArgumentLayout::of(kernel, dialect.by_quads);
     let mut printer = Printer { kernel, dialect, layout, lines: Vec::new() };
     let narrow = kernel.operands[RESULT].narrow;
@@ -54,7 +60,7 @@ pub(in crate::device) fn source(kernel: &Kernel, dialect: &Dialect) -> String {
         KernelKind::Reduce(_) => [dialect.element, dialect.reduce],
         KernelKind::Scatter => [dialect.element, dialect.scatter],
         KernelKind::Matmul => ["", dialect.matmul],
-        KernelKind::Custom => unreachable!("it has its own source"),
+        KernelKind::Custom | KernelKind::Chain => unreachable!("it has its own source"),
     };
     if kernel.kind == KernelKind::Matmul {
         printer.positions("batch", 0..kernel.rank - 3);
@@ -80,7 +86,7 @@ pub(in crate::device) fn source(kernel: &Kernel, dialect: &Dialect) -> String {
         ]);
     }
     holes.push(("EXPRESSION", printer.lines.join("\n    ")));
-    fill(&[&dialect.prelude[..], &files].concat().join("\n"), &holes)
+    fill(&[dialect.common, files[0], files[1]].join("\n"), &holes)
 }
 
 /// Fills the holes in the order given.

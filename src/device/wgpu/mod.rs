@@ -71,6 +71,7 @@ impl Wgpu {
             limits: limits.min(Limits::default()).min(cap),
             costs: Costs::GPU,
             products: Products::default(),
+            runs_chains: false,
             free_bytes: match info.device_type {
                 DeviceType::Cpu => free_host_bytes(),
                 DeviceType::IntegratedGpu => free_host_bytes() / 2,

@@ -17,11 +17,11 @@ pub(super) const WGSL: Dialect = Dialect {
     declare: "let",
     binding: "@group(0) @binding(#) var<storage, read_write> memory#: array<u32>;",
     narrow_result: include_str!("../../../shaders/narrow_result.wgsl"),
-    prelude: [
+    library: [
         include_str!("../../../shaders/math.wgsl"),
         include_str!("../../../shaders/narrow.wgsl"),
-        include_str!("../../../shaders/common.wgsl"),
     ],
+    common: include_str!("../../../shaders/common.wgsl"),
     element: include_str!("../../../shaders/element.wgsl"),
     map: include_str!("../../../shaders/map.wgsl"),
     reduce: include_str!("../../../shaders/reduce.wgsl"),
