@@ -1,6 +1,6 @@
 //! Memory ceilings with no budget to force them. Planning allocates nothing, so the sizes are real.
 
-use tightrope::{Attention, Conv, Device, Pool, Tensor};
+use tightrope::{Attention, Conv, Device, DeviceKind, Pool, Tensor};
 
 use crate::support::*;
 
@@ -14,7 +14,17 @@ fn assert_overhead<const N: usize>(
     extra: u64,
     loss: impl Fn(&Device, &[Tensor; N]) -> Tensor,
 ) {
-    for &kind in kinds() {
+    assert_overhead_on(kinds(), shapes, extra, loss);
+}
+
+#[track_caller]
+fn assert_overhead_on<const N: usize>(
+    kinds: &[DeviceKind],
+    shapes: [&[usize]; N],
+    extra: u64,
+    loss: impl Fn(&Device, &[Tensor; N]) -> Tensor,
+) {
+    for &kind in kinds {
         let device = with_budget(kind, 1 << 40);
         let staging = device.plan([]).unwrap().peak_bytes();
         let inputs = shapes.map(|shape| Tensor::from_fn(&device, shape, |_| 1.0));
@@ -64,8 +74,12 @@ fn an_expanded_gather_never_takes_the_expanded_shape() {
         |a| a.softmax(5),
         |a| a.relu().flatten(4, 5).flip(4).reshape(a.shape()),
     ];
-    for table in tables {
-        assert_overhead(shapes, 2 * MIB, |device, [a, b]| {
+    // A GPU adds to ten copies of the small gradient, to have threads enough.
+    let copies = |kind: &DeviceKind| if *kind == DeviceKind::Cpu { 0 } else { 10 * 400 * 1024 };
+    for (table, kind) in
+        tables.into_iter().flat_map(|table| kinds().iter().map(move |kind| (table, kind)))
+    {
+        assert_overhead_on(&[*kind], shapes, 2 * MIB + copies(kind), |device, [a, b]| {
             (table(&a.expand(full)).gather(1, &index(device)) * b.expand(full))
                 .sum([1, 2, 3])
                 .square()
