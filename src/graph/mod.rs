@@ -48,6 +48,8 @@ pub(crate) struct Graph {
     pub updates: Vec<Update>,
     /// In order of their nodes.
     pub hints: Vec<(NodeId, Hint)>,
+    /// The products that may round their factors to a type, in order.
+    pub autocasts: Vec<(NodeId, DType)>,
     /// Where the first backward pass begins, if there is one.
     pub first_backward: Option<NodeId>,
 }

@@ -7,6 +7,8 @@
 
 use std::sync::Arc;
 
+use rustc_hash::FxHashSet;
+
 use super::{Command, Plan};
 use crate::graph::kernel::{Addressing, Bounds, Chain, Kernel, KernelKind, Launch, RESULT, Region};
 
@@ -22,13 +24,27 @@ const MAX_WIDTH: usize = 8192;
 const MIN_POINTS: usize = 1 << 16;
 
 pub(super) fn chain(plan: &mut Plan) {
+    // A chain sums in another order, and a reduction that is recomputed has to keep its bits.
+    let recomputed: FxHashSet<Option<usize>> =
+        plan.purposes.iter().filter(|p| p.recomputes).map(|p| p.operation).collect();
+    let stays_alone: Vec<bool> = (plan.launches.iter().zip(&plan.purposes))
+        .map(|(launch, purpose)| {
+            plan.kernels[launch.kernel].kind != KernelKind::Map
+                && recomputed.contains(&purpose.operation)
+        })
+        .collect();
     let are_launches =
         |a: &Command, b: &Command| matches!([a, b], [Command::Launch(_), Command::Launch(_)]);
     for commands in plan.commands.chunk_by(are_launches) {
         let Command::Launch(mut first) = commands[0] else { continue };
         let end = first + commands.len();
         while first < end {
-            let launches = &plan.launches[first..end.min(first + MAX_STAGES)];
+            let count = stays_alone[first..end]
+                .iter()
+                .take(MAX_STAGES)
+                .take_while(|alone| !**alone)
+                .count();
+            let launches = &plan.launches[first..][..count];
             let Some((len, rows)) = longest(&plan.kernels, launches) else {
                 first += 1;
                 continue;

@@ -198,6 +198,8 @@ impl Copier {
         // Leaves are numbered out of order, and are never stored in the arena for long.
         if !node.inputs.is_empty() {
             graph.hints.extend(node.hint.map(|hint| (id, hint)));
+            let autocast = node.origin.autocast.filter(|_| graph.nodes[id].op == Op::Matmul);
+            graph.autocasts.extend(autocast.map(|dtype| (id, dtype)));
             graph.first_backward = graph.first_backward.or(node.origin.is_backward().then_some(id));
         }
         self.capture.origins.push(node.origin.clone());

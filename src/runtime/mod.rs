@@ -21,7 +21,7 @@ pub use explain::{Effect, Line, Plan};
 pub use memory::{Memory, Peak};
 pub(crate) use node::{Handle, Node, Recipe};
 pub use origin::scope;
-pub(crate) use origin::{Origin, with};
+pub(crate) use origin::{AUTOCAST, Origin, with};
 pub use recording::Recording;
 pub use snapshot::{Growth, LeakWatch, LiveValue, Snapshot};
 pub(crate) use value::{Label, Residence, Value};

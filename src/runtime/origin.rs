@@ -6,7 +6,7 @@ use std::panic::Location;
 use std::sync::Arc;
 use std::thread::LocalKey;
 
-use crate::graph::Hint;
+use crate::graph::{DType, Hint};
 use crate::trace::Site;
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -16,11 +16,14 @@ pub(crate) struct Origin {
     scope: Option<Arc<str>>,
     /// The operator on that line whose gradient the node is part of, if it is part of one.
     pub backward_of: Option<Arc<str>>,
+    /// The type that [`autocast`](crate::autocast) asks of products there.
+    pub autocast: Option<DType>,
 }
 
 thread_local! {
     static PINNED: RefCell<Option<Origin>> = const { RefCell::new(None) };
     static SCOPE: RefCell<Option<Arc<str>>> = const { RefCell::new(None) };
+    pub(crate) static AUTOCAST: RefCell<Option<DType>> = const { RefCell::new(None) };
     static HINT: RefCell<Option<Hint>> = const { RefCell::new(None) };
 }
 
@@ -82,6 +85,7 @@ impl Origin {
             line,
             scope: SCOPE.with_borrow(Clone::clone),
             backward_of: None,
+            autocast: AUTOCAST.with_borrow(Clone::clone),
         })
     }
 

@@ -1,20 +1,14 @@
 //! Mixed precision.
 
-use std::cell::RefCell;
-
 use super::Tensor;
 use crate::graph::{DType, Op};
-use crate::runtime::{Recipe, with};
-
-thread_local! {
-    static PRODUCTS: RefCell<Option<DType>> = const { RefCell::new(None) };
-}
+use crate::runtime::{AUTOCAST, Recipe, with};
 
 /// Has the products, convolutions and attention that `build` makes on this thread take and give
 /// 16-bit tensors. Those are most of what a backward pass keeps, so activations take about half.
 ///
-/// Sums, norms, losses and the weights' gradients stay `f32`. A weight is read as it is stored,
-/// with no 16-bit copy. With [`DType::BF16`] the activations' gradients are 16-bit too; with
+/// Sums, norms, losses and the weights' gradients stay `f32`. No 16-bit copy of a weight
+/// outlives its product. With [`DType::BF16`] the activations' gradients are 16-bit too; with
 /// [`DType::F16`], where they would underflow, they are not, so no loss scaling is needed.
 /// [`DType::F32`] turns it off for a part.
 ///
@@ -31,14 +25,14 @@ thread_local! {
 #[track_caller]
 pub fn autocast<T>(dtype: DType, build: impl FnOnce() -> T) -> T {
     assert!(dtype.is_float(), "autocast: {dtype} is not a float");
-    with(&PRODUCTS, dtype.is_narrow().then_some(dtype), build)
+    with(&AUTOCAST, dtype.is_narrow().then_some(dtype), build)
 }
 
 impl Tensor {
     /// A product's result in the type that [`autocast`] asks for.
     #[track_caller]
     pub(super) fn autocast_result(&self) -> Self {
-        self.cast(PRODUCTS.with_borrow(Clone::clone).unwrap_or(self.dtype()))
+        self.cast(AUTOCAST.with_borrow(Clone::clone).unwrap_or(self.dtype()))
     }
 
     /// Likewise a factor, unless rounding it would only add a copy: of what is in memory anyway, or

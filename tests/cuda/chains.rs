@@ -60,3 +60,22 @@ fn rows_that_depend_on_other_rows_stay_apart() {
         assert!(launches(|device| program(data(device, [513, 128]))).is_none_or(|n| n == 2));
     }
 }
+
+#[test]
+fn a_reduction_that_is_recomputed_stays_out_of_chains() {
+    let Some(simulator) = simulator() else { return };
+    let saved = [false, true].map(|is_recomputed| {
+        let device = on(DeviceKind::Cuda).open().unwrap();
+        let x = data(&device, [512, 128]);
+        let forward = || (&x * x.sum_keepdim(1)).hint(tightrope::Hint::Store);
+        let y = if is_recomputed { tightrope::checkpoint(forward) } else { forward() };
+        // Sums down the columns are in no chain, and keep the backward pass apart.
+        let loss = y.sum(0).sum(0).square();
+        let [dx] = tightrope::grad(&loss, [&x]).unwrap();
+        let total = dx.sum(0);
+        let planned = device.plan([&total]).unwrap().launches();
+        drop(values(&total));
+        planned - count(&simulator.driver, "simulated_launches") as usize
+    });
+    assert!(saved[1] < saved[0], "{saved:?}");
+}

@@ -1,5 +1,8 @@
 //! cuBLASLt and our own kernel, against the CPU.
 
+use std::collections::{HashMap, VecDeque};
+
+use tightrope::trace::EventKind;
 use tightrope::{DType, Device, DeviceKind, Limits, Offload, Role, Tensor, autocast};
 
 use crate::support::*;
@@ -104,4 +107,44 @@ fn a_swapped_leading_dimension_is_wrong_and_the_first_check_falls_back() {
     assert!(is_right(&checked));
     swap(true);
     assert_eq!([is_right(&checked), is_right(&fresh)], [false, true]);
+}
+
+#[test]
+fn only_autocast_rounds_a_factor_and_its_products_all_reach_the_library() {
+    let Some(simulator) = simulator() else { return };
+    let device = on(DeviceKind::Cuda).open().unwrap();
+    let (x, w) = (floats(&device, &[1.001], [1, 1]), floats(&device, &[1.0; 2], [1, 2]));
+    assert_eq!(values(&x.matmul(w.cast(DType::BF16).narrow(1, 0, 1))), [1.001]);
+    let before = count(&simulator.blas, "simulated_products");
+    assert_eq!(values(&autocast(DType::BF16, || x.matmul(&w)).sum(..)), [2.0]);
+    assert_eq!(count(&simulator.blas, "simulated_products"), before + 1);
+}
+
+#[test]
+fn a_recomputed_product_has_workspace_if_its_first_run_had() {
+    if simulator().is_none() {
+        return;
+    }
+    let mut recomputed_with_workspace = 0;
+    for budget in (240..1000).step_by(24) {
+        let device = with_budget(DeviceKind::Cuda, budget << 10);
+        let (x, w) = (data(&device, [32, 512]), data(&device, [512, 32]));
+        let loss = (0..10)
+            .fold(x, |x, _| tightrope::checkpoint(|| x.matmul(&w).sin().matmul(w.t())))
+            .sum(..);
+        let Ok(plan) = device.plan(&loss.grad([&w]).unwrap()) else { continue };
+        let (trace, mut first_runs) = (plan.trace(), HashMap::new());
+        let scratch = trace.requested_bytes_of(Role::Scratch);
+        for (event, &bytes) in trace.events.iter().zip(&scratch[1..]) {
+            let key = (event.kernel, trace.buffers[event.buffer.unwrap()].piece);
+            // A piece's tiles always run in the same order.
+            let tiles: &mut VecDeque<u64> = first_runs.entry(key).or_default();
+            if event.kind == EventKind::Recompute {
+                assert_eq!(tiles.pop_front(), Some(bytes), "at {budget} KiB");
+                recomputed_with_workspace += u64::from(bytes > 0);
+            }
+            tiles.push_back(bytes);
+        }
+    }
+    assert!(recomputed_with_workspace > 0);
 }

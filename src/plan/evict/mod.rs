@@ -55,6 +55,7 @@ pub(super) fn evict(
         candidates: BinaryHeap::new(),
         pricings: 0,
         done_early: FxHashSet::default(),
+        with_workspace: FxHashSet::default(),
         computing_seconds: lineage.seconds(),
         timeline: Timeline::default(),
     };
@@ -111,6 +112,7 @@ struct Walk<'a> {
     pricings: usize,
     /// The tiles whose piece was written along with another output of their custom operator.
     done_early: FxHashSet<TileId>,
+    with_workspace: FxHashSet<TileId>,
     computing_seconds: f64,
     /// Until the walk ends, its seconds are those of transfers alone.
     timeline: Timeline,
@@ -221,11 +223,15 @@ impl<'a> Walk<'a> {
         }
 
         let results = self.reserve_results(id, recomputed)?;
-        // Workspace only makes a product faster, so nothing is evicted for it.
+        // Workspace only makes a product faster, so a first run evicts nothing for it. It also
+        // changes the order of the sums, so a recomputation does as the first run did.
         let bytes =
             tile.workspace_bytes(&self.program.operations[tile.operation], &self.lineage.products);
+        if !recomputed && bytes > 0 && self.live + bytes <= self.limit {
+            self.with_workspace.insert(id);
+        }
         let workspace =
-            (bytes > 0 && self.live + bytes <= self.limit).then(|| self.new_slot(bytes)).flatten();
+            if self.with_workspace.contains(&id) { Some(self.new_slot(bytes)?) } else { None };
         self.live -= workspace.map_or(0, |_| bytes);
         let slots: Vec<Option<SlotId>> =
             tile.pieces.iter().map(|&piece| self.pieces[piece?].slot).collect();

@@ -7,7 +7,7 @@ use super::Rewriter;
 use crate::graph::{DType, Node, NodeId, Op, UnaryOp};
 
 impl Rewriter {
-    pub(super) fn equal_factors(&mut self, factors: &mut [NodeId]) {
+    pub(super) fn equal_factors(&mut self, factors: &mut [NodeId], autocast: Option<DType>) {
         let types = [0, 1].map(|side| self.node(factors[side]).dtype);
         let is_source =
             |side: usize| matches!(self.node(self.base(factors[side])).op, Op::Source(_));
@@ -15,11 +15,10 @@ impl Rewriter {
         else {
             return;
         };
-        // Only mixed precision computes 16-bit factors, and it may round the other one too. But a
-        // gradient could underflow in f16.
+        // Only mixed precision may round, and even then a gradient could underflow in f16.
         let wide = 1 - narrow;
         let may_round = types[wide] == DType::F32
-            && !is_source(narrow)
+            && autocast == Some(types[narrow])
             && (types[narrow] == DType::BF16 || is_source(wide));
         if may_round {
             let op = if types[narrow] == DType::BF16 { UnaryOp::ToBf16 } else { UnaryOp::ToF16 };

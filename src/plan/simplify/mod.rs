@@ -60,14 +60,16 @@ pub(super) fn simplify(original: &Graph, rotated: &[NodeId], profile: &Profile) 
         users[id] += 1;
     }
 
-    let mut rewriter = Rewriter { optimize, ..Rewriter::default() };
+    let mut rewriter =
+        Rewriter { optimize, has_one_type: profile.products.equal_factors, ..Rewriter::default() };
     let mut renamed: Vec<NodeId> = Vec::with_capacity(original.nodes.len());
     let mut verdicts = Vec::new();
     for (id, node) in original.nodes.iter().enumerate() {
         rewriter.origin = id;
         let mut inputs: Vec<NodeId> = node.inputs.iter().map(|&input| renamed[input]).collect();
         if node.op == Op::Matmul && node.len() > 0 && profile.products.equal_factors {
-            rewriter.equal_factors(&mut inputs);
+            let found = original.autocasts.binary_search_by_key(&id, |&(product, _)| product);
+            rewriter.equal_factors(&mut inputs, found.ok().map(|at| original.autocasts[at].1));
         }
         if let Some((verdict, check)) = rewriter.check_of(original, id, &inputs)
             && !verdicts.contains(&verdict)
@@ -118,6 +120,8 @@ struct Rewriter {
     origin: NodeId,
     depth: usize,
     optimize: bool,
+    /// Whether a product's 16-bit result needs factors of its own type.
+    has_one_type: bool,
 }
 
 impl Rewriter {
@@ -160,6 +164,10 @@ impl Rewriter {
         self.unary(Op::Permute(order.to_vec()), input, &shape)
     }
 
+    fn can_round_to(&self, factor: NodeId, dtype: DType) -> bool {
+        !self.has_one_type || self.node(factor).dtype == dtype
+    }
+
     /// Rounds before a transpose or a reshape, so that one stored copy serves every such view.
     fn move_rounding_in(&mut self, node: &Node) -> Option<NodeId> {
         let view = self.node(*node.inputs.first().filter(|_| node.op.is_narrowing())?).clone();
@@ -185,7 +193,7 @@ impl Rewriter {
             Op::Permute(order) if *order == shape::transposition(shape.len()) => {
                 vec![self.permute(inputs[1], order), self.permute(inputs[0], order)]
             }
-            op if op.is_narrowing() => inputs,
+            op if op.is_narrowing() && self.can_round_to(inputs[0], user.dtype) => inputs,
             Op::Reduce(ReduceOp::Sum)
                 if user.shape.ends_with(matrix)
                     && (matrix[0] * matrix[1]).saturating_mul(depth) >= MIN_SUMMED_PRODUCT =>

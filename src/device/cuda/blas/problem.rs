@@ -5,6 +5,8 @@ use crate::graph::kernel::{Kernel, Launch};
 
 /// The widest alignment that any of cuBLASLt's kernels asks for.
 const MOST_ALIGNMENT: u64 = 256;
+/// Some of its kernels count the batch along a grid's third axis.
+const MOST_BATCHES: usize = 65_535;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(super) struct Matrix {
@@ -69,7 +71,11 @@ impl Problem {
             .into_iter()
             .find(|roles| matrix(roles[0]).is_some_and(|c| !c.is_transposed))?;
         let mut matrices @ [c, a, b] = [matrix(roles[0])?, matrix(roles[1])?, matrix(roles[2])?];
-        if a.dtype != b.dtype || (c.dtype != a.dtype && c.dtype != DType::F32) {
+        let batches = native.map_or(1, |axis| batch[axis]);
+        if a.dtype != b.dtype
+            || (c.dtype != a.dtype && c.dtype != DType::F32)
+            || batches > MOST_BATCHES
+        {
             return None;
         }
 
@@ -93,9 +99,6 @@ impl Problem {
             matrix.alignment = 1 << bits.trailing_zeros();
         }
         let workspace_bytes = launch.workspace.map_or(0, |region| region.bytes);
-        Some((
-            Self { matrices, batches: native.map_or(1, |axis| batch[axis]), workspace_bytes },
-            calls,
-        ))
+        Some((Self { matrices, batches, workspace_bytes }, calls))
     }
 }
