@@ -14,6 +14,7 @@ use std::path::{Path, PathBuf};
 
 use tightrope::Result;
 
+use crate::hub::INDEX;
 use crate::{invalid, unwritable};
 
 const WRITING: &str = ".writing";
@@ -36,6 +37,13 @@ pub fn is_same(a: Option<&Path>, b: Option<&Path>) -> bool {
     a.is_some() && a == b
 }
 
+/// A path as a shell has to be given it.
+pub fn as_argument(path: &Path) -> String {
+    let text = path.display().to_string();
+    let is_plain = text.chars().all(|letter| letter.is_alphanumeric() || "/._-".contains(letter));
+    if is_plain { text } else { format!("'{}'", text.replace('\'', r"'\''")) }
+}
+
 /// A folder that this process alone saves to.
 pub struct Folder {
     path: PathBuf,
@@ -55,9 +63,10 @@ impl Folder {
             && fs::read_dir(path).map_err(failed)?.flatten().any(|entry| is_work(&entry))
         {
             return Err(invalid(format!(
-                "{0} is not empty; continue its run with --resume {0}, choose another --out, or \
+                "{0} is not empty; continue its run with --resume {1}, choose another --out, or \
                  replace the model in it with --overwrite",
-                path.display()
+                path.display(),
+                as_argument(path)
             )));
         }
         let lock = File::create(path.join(LOCK)).map_err(failed)?;
@@ -77,7 +86,7 @@ impl Folder {
     /// Replaces the save by the files that `write` puts in the folder that it is given.
     pub fn save(&self, write: impl FnOnce(&Path) -> Result<()>) -> Result<()> {
         let (writing, failed) = (self.path.join(WRITING), |error| unwritable(&self.path, error));
-        self.recover().and_then(|()| fs::create_dir(&writing)).map_err(failed)?;
+        self.recover().and_then(|()| fs::create_dir_all(&writing)).map_err(failed)?;
         let committed = write(&writing).and_then(|()| {
             sync(&writing).and_then(|()| self.rename(WRITING, WRITTEN)).map_err(failed)
         });
@@ -89,6 +98,7 @@ impl Folder {
         let [written, moving] = [WRITTEN, MOVING].map(|name| self.path.join(name));
         unless_absent(fs::remove_dir_all(self.path.join(WRITING)))?;
         if written.is_dir() {
+            self.remove_shards()?;
             for file in self.files.iter().rev().filter(|file| !written.join(file).exists()) {
                 unless_absent(fs::remove_file(self.path.join(file)))?;
             }
@@ -102,6 +112,19 @@ impl Folder {
             fs::remove_dir_all(moving)?;
         }
         Ok(())
+    }
+
+    /// A save has one file of weights, and some servers would load a replaced model's shards too.
+    fn remove_shards(&self) -> io::Result<()> {
+        let index = fs::read(self.path.join(INDEX)).unwrap_or_default();
+        let index: serde_json::Value = serde_json::from_slice(&index).unwrap_or_default();
+        let named = index["weight_map"].as_object().into_iter().flat_map(|map| map.values());
+        let is_shard =
+            |name: &&str| name.ends_with(".safetensors") && !name.contains(['/', '\\', ':']);
+        named
+            .filter_map(|name| name.as_str())
+            .filter(is_shard)
+            .try_for_each(|name| unless_absent(fs::remove_file(self.path.join(name))))
     }
 
     fn rename(&self, from: &str, to: &str) -> io::Result<()> {

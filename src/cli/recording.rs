@@ -1,5 +1,7 @@
 //! The options that save a trace of a plan or a run.
 
+use std::fs::File;
+use std::io::Read;
 use std::path::{Path, PathBuf};
 use std::slice;
 
@@ -7,7 +9,7 @@ use clap::Args;
 use tightrope::trace::{Trace, write_report};
 use tightrope::{Device, Result};
 
-use crate::invalid;
+use crate::{invalid, unreadable};
 
 #[derive(Args)]
 pub struct TraceOptions {
@@ -27,7 +29,29 @@ fn writable(text: &str) -> Result<PathBuf> {
     match directory.filter(|directory| !directory.is_dir()) {
         Some(missing) => Err(invalid(format!("there is no directory {}", missing.display()))),
         None if path.is_dir() => Err(invalid("it is a directory".into())),
-        None => Ok(path.to_owned()),
+        None => keep_foreign(path).map(|()| path.to_owned()),
+    }
+}
+
+/// Refuses to replace a file, unless it is empty or an earlier trace, export or report.
+pub fn keep_foreign(path: &Path) -> Result<()> {
+    const OWN: [&str; 3] =
+        [r#"{"format":"tightrope-trace""#, r#"{"traceEvents":"#, "<!doctype html>"];
+    let mut head = Vec::new();
+    if path.is_file() {
+        File::open(path)
+            .and_then(|file| file.take(2048).read_to_end(&mut head))
+            .map_err(|error| unreadable(path, error))?;
+    }
+    let head = String::from_utf8_lossy(&head);
+    let is_own = OWN.iter().any(|start| head.starts_with(start))
+        && (head.starts_with('{') || head.contains("<title>tightrope"));
+    match head.is_empty() || is_own {
+        true => Ok(()),
+        false => Err(invalid(format!(
+            "{} is not a trace or a report; remove it, or name another file",
+            path.display()
+        ))),
     }
 }
 

@@ -17,7 +17,7 @@ const PREFIX: &str = "base_model.model.";
 
 /// Options that do not change what a saved adapter computes. Those that choose its layers are among
 /// them, because the tensors' names say which were chosen.
-const WITHOUT_EFFECT: [&str; 13] = [
+const WITHOUT_EFFECT: [&str; 12] = [
     "auto_mapping",
     "base_model_name_or_path",
     "eva_config",
@@ -29,7 +29,6 @@ const WITHOUT_EFFECT: [&str; 13] = [
     "megatron_core",
     "peft_version",
     "qalora_group_size",
-    "revision",
     "target_modules",
 ];
 
@@ -50,6 +49,7 @@ fn is_supported(option: &str, value: &Value) -> bool {
     match option {
         "peft_type" => value == "LORA",
         "bias" => value == "none",
+        "revision" => value.is_null() || value == "main",
         // The other initialisations also change the base model.
         "init_lora_weights" => value.is_boolean() || value == "gaussian" || value == "eva",
         _ if WITHOUT_EFFECT.contains(&option) => true,

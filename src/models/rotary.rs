@@ -89,6 +89,11 @@ impl Rotary {
 
         let key = if rope.0.contains_key("rope_type") { "rope_type" } else { "type" };
         let scaling = match rope.or(key, "default".to_owned())?.as_str() {
+            "default" if rope.or("factor", 1.0)? != 1.0 => {
+                return Err(unsupported(format_args!(
+                    "scales its rotary encoding without a `rope_type`"
+                )));
+            }
             // Dynamic scaling begins beyond the context, where no sequence is accepted.
             "default" | "dynamic" => Scaling::None,
             "linear" => Scaling::Linear { factor: positive("factor", None)? },

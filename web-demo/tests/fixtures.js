@@ -65,8 +65,8 @@ export function plan(logitsMib = 8) {
 export function snapshot() {
   const frames = [
     { filename: "/env/site-packages/torch/nn/modules/linear.py", line: 125, name: "forward" },
-    { filename: "/work/net.py", line: 41, name: "forward" },
-    { filename: "/work/train.py", line: 7, name: "<module>" },
+    { filename: "/home/project/net.py", line: 41, name: "forward" },
+    { filename: "/home/project/train.py", line: 7, name: "<module>" },
   ];
   const [address, size] = [2 ** 40, 6 * MIB];
   const block = {

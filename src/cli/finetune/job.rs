@@ -160,6 +160,9 @@ impl<'a> Job<'a> {
             scratch: &options.device.scratch_directory(),
             output: *output,
         };
+        if let Some(gone) = settings.eval.as_deref().filter(|path| !path.exists()) {
+            return Err(unreadable(gone, "it does not exist; give --eval another held-out text"));
+        }
         let held_out = settings.eval.as_deref().map(|path| reader.read(path)).transpose()?;
         held_out.iter().try_for_each(|corpus| corpus.require(2, "a held-out loss"))?;
 

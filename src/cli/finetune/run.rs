@@ -149,9 +149,9 @@ impl Run {
 
     fn stopped(&self, printed: Result<()>) -> Result<Option<u8>> {
         if let Some(saver) = &self.saver {
-            let folder = saver.folder.path().display();
+            let folder = crate::folder::as_argument(saver.folder.path());
             self.output.note(format_args!(
-                "stopped after step {}; continue with --resume {folder} --out {folder}",
+                "stopped after step {}; continue with --resume {folder} --out {folder}, and the same device options",
                 self.state.step
             ));
         }

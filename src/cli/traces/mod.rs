@@ -10,6 +10,7 @@ use tightrope::Result;
 
 use crate::invalid;
 use crate::output::Output;
+use crate::recording::keep_foreign;
 
 #[derive(Subcommand)]
 pub enum Command {
@@ -28,12 +29,12 @@ impl Command {
     }
 }
 
-/// Refuses to write over the file that is being read.
+/// Refuses to write over the file that is being read, or over any other work.
 fn keep_apart(input: &Path, output: &Path) -> Result<()> {
     match (input.canonicalize(), output.canonicalize()) {
         (Ok(read), Ok(written)) if read == written => {
             Err(invalid(format!("{} is an input; name another output", output.display())))
         }
-        _ => Ok(()),
+        _ => keep_foreign(output),
     }
 }

@@ -50,7 +50,8 @@ struct Frame<'a> {
 
 impl<'a> Frame<'a> {
     fn new(file: &'a str, line: u32, function: &'a str) -> Self {
-        let path = file.replace('\\', "/");
+        // With the slash, a folder's name matches whole, even at the start of a relative path.
+        let path = format!("/{}", file.replace('\\', "/"));
         let operator = operator(function);
         Self { file, line, function, author: author(&path), role: role(&path, function), operator }
     }
@@ -75,16 +76,16 @@ fn operator(function: &str) -> Option<&str> {
 fn author(path: &str) -> Author {
     const TORCH: &[&str] = &[
         "-packages/torch/",
-        "torch/_",
-        "torch/autograd/",
-        "torch/nn/",
-        "torch/optim/",
-        "torch/utils/",
+        "/torch/_",
+        "/torch/autograd/",
+        "/torch/nn/",
+        "/torch/optim/",
+        "/torch/utils/",
     ];
     const LIBRARY: &[&str] = &["-packages/", "/lib/python", "/Lib/", "<frozen "];
     let has_any = |parts: &[&str]| parts.iter().any(|part| path.contains(part));
     match () {
-        () if !path.ends_with(".py") && !path.starts_with('<') || path == "<invalid>" => {
+        () if !path.ends_with(".py") && !path.starts_with("/<") || path == "/<invalid>" => {
             Author::Native
         }
         () if has_any(TORCH) => Author::Torch,
@@ -95,13 +96,13 @@ fn author(path: &str) -> Author {
 
 /// What memory that is allocated under this frame is for.
 fn role(path: &str, function: &str) -> Option<Role> {
-    let in_module = path.contains("torch/nn/modules/");
+    let in_module = path.contains("/torch/nn/modules/");
     Some(match function {
         _ if function.starts_with("torch::autograd::Engine::") => Role::Gradient,
         _ if function.starts_with("at::cuda::") && function.contains("Blas") => Role::Scratch,
         "backward" | "_engine_run_backward" | "zero_grad" => Role::Gradient,
-        _ if path.contains("torch/optim/") => Role::Optimizer,
-        _ if path.contains("torch/utils/data/") => Role::Input,
+        _ if path.contains("/torch/optim/") => Role::Optimizer,
+        _ if path.contains("/torch/utils/data/") => Role::Input,
         "_apply" | "__init__" | "_load_from_state_dict" if in_module => Role::Weight,
         "from_pretrained" => Role::Weight,
         "forward" | "_call_impl" => Role::Activation,

@@ -159,6 +159,8 @@ fn bad_input_exits_with_a_message_that_names_the_cause() {
         ("--lr -1", 2, "at least 0"),
         ("--dropout 1.5", 2, "less than 1"),
         ("--device tpu", 2, "the devices are cpu, wgpu and cuda"),
+        ("--trace text", 2, "is not a trace or a report"),
+        ("--eval gone", 1, "give --eval another"),
         ("--save-every 2", 2, "--out"),
         ("--lora-alpha 2", 2, "--lora"),
         ("--lora 99999999", 1, "rank must be"),

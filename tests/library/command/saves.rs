@@ -246,3 +246,18 @@ fn no_damage_to_the_training_state_makes_it_panic() {
         assert!(run.status == 1 || run.numbers("loss")[0] > 1.0, "{mutation}: {}", run.stderr);
     }
 }
+
+#[test]
+fn traces_replace_only_traces_and_a_save_removes_the_shards_that_it_replaces() {
+    let lab = Lab::new(GPT2);
+    for _ in 0..2 {
+        lab.finetune("--dry-run --trace plan.json --report plan.html").succeeds();
+    }
+    let index = r#"{"weight_map": {"a": "old-1.safetensors", "b": "../other.safetensors"}}"#;
+    lab.write("$(out)/model.safetensors.index.json", index);
+    let files = ["$(out)/old-1.safetensors", "other.safetensors"];
+    files.iter().for_each(|file| lab.write(file, "weights"));
+    lab.finetune("--steps 1 --out $(out)").fails(1, "--resume '$(out)'");
+    lab.finetune("--steps 1 --out $(out) --overwrite").succeeds();
+    assert_eq!(files.map(|file| lab.path(file).exists()), [false, true]);
+}

@@ -67,19 +67,22 @@ fn a_bad_input_is_named_and_nothing_is_overwritten() {
     let path = |name| folder.path().join(name);
     Trace::default().save(path("good.json")).unwrap();
     fs::write(path("short.json"), &fs::read(path("good.json")).unwrap()[..40]).unwrap();
-    fs::write(path("report.html"), "earlier").unwrap();
+    let earlier = "<!doctype html><title>tightrope, earlier</title>";
+    fs::write(path("report.html"), earlier).unwrap();
+    fs::write(path("index.html"), "<!doctype html><title>mine</title>").unwrap();
     fs::File::create(path("huge.json")).unwrap().set_len(501 << 20).unwrap();
     for (arguments, cause) in [
         ("good.json short.json", "short.json: the trace is cut short"),
         ("huge.json", "at most 500 MiB"),
         ("absent.json", "absent.json"),
         ("good.json -o ./good.json", "is an input"),
+        ("good.json -o index.html", "is not a trace or a report"),
         ("good.json -o no/page.html", "cannot write no/page.html"),
     ] {
         let run = tightrope(folder.path(), &format!("view {arguments}"));
         assert!(run.status == 1 && run.stderr.contains(cause), "{arguments}: {}", run.stderr);
     }
-    assert_eq!(fs::read_to_string(path("report.html")).unwrap(), "earlier");
+    assert_eq!(fs::read_to_string(path("report.html")).unwrap(), earlier);
     assert_eq!(Trace::open(path("good.json")).unwrap(), Trace::default());
 }
 
