@@ -90,7 +90,11 @@ impl Compiler {
 
     /// Images that the driver can load.
     pub fn compile_all(&self, kernels: &[&Kernel]) -> Result<Vec<Vec<u8>>> {
-        kernels.par_iter().map(|kernel| self.compile(kernel)).collect()
+        let images = kernels.par_iter().map(|kernel| self.compile(kernel)).collect();
+        if let Some(directory) = self.cache.as_ref().filter(|_| !kernels.is_empty()) {
+            _ = cache::prune(directory);
+        }
+        images
     }
 
     fn compile(&self, kernel: &Kernel) -> Result<Vec<u8>> {
@@ -119,7 +123,7 @@ impl Compiler {
             return Ok(image);
         }
         let image = self.run_nvrtc(source, &options)?;
-        _ = cache::put(directory, &key, &image).and_then(|()| cache::prune(directory));
+        _ = cache::put(directory, &key, &image);
         Ok(image)
     }
 
