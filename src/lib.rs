@@ -27,6 +27,7 @@ mod bytes;
 pub mod custom;
 mod device;
 mod error;
+mod file;
 mod graph;
 pub mod io;
 pub mod models;

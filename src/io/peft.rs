@@ -6,8 +6,8 @@ use std::path::Path;
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
-use super::save::{replace_file, unwritable};
 use super::{Safetensors, invalid, read_json};
+use crate::file::{replace_file, unwritable};
 use crate::nn::{Lora, LoraConfig, Module};
 use crate::{Result, Tensor};
 

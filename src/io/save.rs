@@ -1,7 +1,6 @@
 //! Writes safetensors files, a piece at a time and atomically.
 
 use std::cmp::Reverse;
-use std::fs::File;
 use std::io::Write;
 use std::path::Path;
 
@@ -9,8 +8,9 @@ use serde_json::{Map, Value, json};
 
 use super::elements::stored_type;
 use super::{Safetensors, invalid};
+use crate::file::{replace_file, unwritable};
 use crate::nn::Module;
-use crate::{DType, Error, ErrorKind, Result, Tensor};
+use crate::{DType, Result, Tensor};
 
 const METADATA: &str = "__metadata__";
 
@@ -73,21 +73,4 @@ fn stream(tensor: &Tensor, mut write: impl FnMut(&[u8]) -> Result<()>) -> Result
         DType::Bool => write(&piece.iter().step_by(4).copied().collect::<Vec<u8>>()),
         _ => write(piece),
     })
-}
-
-pub(super) fn unwritable(path: &Path, error: &std::io::Error) -> Error {
-    Error::new(ErrorKind::Io, format!("cannot write {}: {error}", path.display()))
-}
-
-/// Fills a temporary file beside `path`, and then renames it. A failure leaves `path` as it was.
-pub(super) fn replace_file(path: &Path, fill: impl FnOnce(&mut File) -> Result<()>) -> Result<()> {
-    let failed = |error| unwritable(path, &error);
-    let folder = path.parent().filter(|folder| !folder.as_os_str().is_empty());
-    // Made this way, it has the permissions of any new file instead of a temporary one's.
-    let mut file = tempfile::Builder::new()
-        .make_in(folder.unwrap_or(Path::new(".")), |name| File::create_new(name))
-        .map_err(failed)?;
-    fill(file.as_file_mut())?;
-    file.as_file().sync_all().map_err(failed)?;
-    file.persist(path).map(drop).map_err(|error| failed(error.error))
 }

@@ -7,6 +7,7 @@ use std::path::Path;
 use serde::{Deserialize, Serialize};
 
 use super::{Trace, snapshot};
+use crate::file::{replace_file, unwritable};
 use crate::{Bytes, Error, ErrorKind, Result};
 
 const FORMAT: &str = "tightrope-trace";
@@ -40,7 +41,7 @@ impl Trace {
 
     /// Writes the trace to a JSON file. A failure leaves an earlier file as it was.
     pub fn save(&self, path: impl AsRef<Path>) -> Result<()> {
-        replace_file(path.as_ref(), |file| self.write(file))
+        write_to(path.as_ref(), |file| self.write(file))
     }
 
     /// Reads a trace's JSON, of this version or an earlier one.
@@ -166,18 +167,10 @@ pub(super) fn write_json(writer: impl Write, value: &impl Serialize) -> Result<(
         .map_err(|error| Error::new(ErrorKind::Io, format!("cannot write the trace: {error}")))
 }
 
-/// Writes beside `path`, and then renames. A pipe or a device is written to as it is.
-pub(super) fn replace_file(path: &Path, write: impl FnOnce(&File) -> Result<()>) -> Result<()> {
-    let failed = |error: std::io::Error| {
-        Error::new(ErrorKind::Io, format!("cannot write {}: {error}", path.display()))
-    };
+/// Replaces the file that `path` leads to. A pipe or a device is written to as it is.
+pub(super) fn write_to(path: &Path, write: impl FnOnce(&File) -> Result<()>) -> Result<()> {
     if path.metadata().is_ok_and(|metadata| !metadata.is_file()) {
-        return write(&File::create(path).map_err(failed)?);
+        return write(&File::create(path).map_err(|error| unwritable(path, &error))?);
     }
-    let path = path.canonicalize().unwrap_or_else(|_| path.to_owned());
-    let create = |name: &Path| File::create_new(name);
-    let draft = tempfile::Builder::new().make_in(path.parent().unwrap_or(&path), create);
-    let draft = draft.map_err(failed)?;
-    write(draft.as_file())?;
-    draft.persist(&path).map(drop).map_err(|error| failed(error.error))
+    replace_file(path.canonicalize().as_deref().unwrap_or(path), |file| write(file))
 }

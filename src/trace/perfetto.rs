@@ -6,7 +6,7 @@ use std::path::Path;
 use serde::{Serialize, Serializer};
 use serde_json::{Value as Json, json};
 
-use super::file::{replace_file, write_json};
+use super::file::{write_json, write_to};
 use super::{EventKind, Role, Trace};
 use crate::Result;
 
@@ -29,7 +29,7 @@ impl Trace {
 
     /// [`write_perfetto`](Self::write_perfetto) to a file.
     pub fn save_perfetto(&self, path: impl AsRef<Path>) -> Result<()> {
-        replace_file(path.as_ref(), |file| self.write_perfetto(file))
+        write_to(path.as_ref(), |file| self.write_perfetto(file))
     }
 
     /// When each moment starts, in nanoseconds, and then when the last ends.

@@ -9,8 +9,9 @@ use flate2::Compression;
 use flate2::write::GzEncoder;
 
 use super::Trace;
-use super::file::replace_file;
-use crate::{Error, ErrorKind, Result};
+use super::file::write_to;
+use crate::file::unwritable;
+use crate::{Error, Result};
 
 macro_rules! viewer {
     ($extension:literal: $($name:literal)*) => {
@@ -41,10 +42,8 @@ pub fn write_report(traces: &[Trace], path: impl AsRef<Path>) -> Result<()> {
     if traces.is_empty() {
         return Err(Error::invalid("a report needs at least one trace"));
     }
-    replace_file(path, |file| {
-        write_page(BufWriter::new(file), traces).map_err(|error| {
-            Error::new(ErrorKind::Io, format!("cannot write {}: {error}", path.display()))
-        })
+    write_to(path, |file| {
+        write_page(BufWriter::new(file), traces).map_err(|error| unwritable(path, &error))
     })
 }
 
