@@ -72,12 +72,18 @@ impl FromStr for Bytes {
             "tb" => 1_000_000_000_000,
             _ => return Err(invalid("the unit is unknown")),
         };
-        let number: f64 = number.trim().parse().map_err(|_| invalid("the number is unreadable"))?;
-        let bytes = (number * scale as f64).round();
-        if !(0.0..u64::MAX as f64).contains(&bytes) {
-            return Err(invalid("it is negative or too large"));
+        let too_large = || invalid("it is too large");
+        // A float would round a long whole number.
+        if let Ok(count) = number.trim().parse::<u64>() {
+            return count.checked_mul(scale).map(Self).ok_or_else(too_large);
         }
-        Ok(Self(bytes as u64))
+        let number: f64 = number.trim().parse().map_err(|_| invalid("the number is unreadable"))?;
+        match (number * scale as f64).round() {
+            _ if number.is_sign_negative() => Err(invalid("it is negative")),
+            _ if scale == 1 && number.fract() > 0.0 => Err(invalid("it has a fraction of a byte")),
+            bytes if bytes < u64::MAX as f64 => Ok(Self(bytes as u64)),
+            _ => Err(too_large()),
+        }
     }
 }
 
@@ -109,8 +115,16 @@ mod tests {
     }
 
     #[test]
+    fn whole_numbers_are_exact() {
+        for bytes in [(1 << 53) + 1, u64::MAX] {
+            assert_eq!(bytes.to_string().parse::<Bytes>().unwrap().get(), bytes);
+        }
+    }
+
+    #[test]
     fn names_what_it_cannot_parse() {
-        for text in ["", "MiB", "-1MiB", "1,5GiB", "12 parsecs", "99999999999TiB", "nan", "80%"] {
+        let out_of_range = ["-1MiB", "-0.4", "1.5", "99999999999TiB", "16777216.0TiB", "80%"];
+        for text in ["", "MiB", "1,5GiB", "12 parsecs", "nan"].into_iter().chain(out_of_range) {
             let message = text.parse::<Bytes>().unwrap_err().to_string();
             assert!(message.contains(&format!("`{text}`")), "{message}");
         }

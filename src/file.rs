@@ -1,9 +1,49 @@
-//! Writing a file so that a failure loses nothing.
+//! Reading a file in bounded memory, and writing one so that a failure loses nothing.
 
 use std::fs::File;
+use std::io::Read;
 use std::path::Path;
 
-use crate::{Error, ErrorKind, Result};
+use crate::{Bytes, Error, ErrorKind, Result};
+
+pub(crate) fn unreadable(path: &Path, error: &std::io::Error) -> Error {
+    Error::new(ErrorKind::Io, format!("cannot read {}: {error}", path.display()))
+}
+
+/// An error about a file's contents, with the file's name before it.
+pub(crate) fn in_file(path: &Path, error: &Error) -> Error {
+    Error::new(error.kind(), format!("{}: {error}", path.display()))
+}
+
+/// Fails if `what`, such as "a trace", has more bytes than `limit`.
+pub(crate) fn check_size(bytes: u64, what: &str, limit: Bytes) -> Result<()> {
+    if bytes <= limit.get() {
+        return Ok(());
+    }
+    Err(Error::new(ErrorKind::TooLarge, format!("it is too large: {what} may be at most {limit}")))
+}
+
+/// All of a file or a pipe. A file that is past the limit is refused unread.
+pub(crate) fn read_file(path: &Path, what: &str, limit: Bytes) -> Result<Vec<u8>> {
+    let failed = |error| unreadable(path, &error);
+    let check = |bytes| check_size(bytes, what, limit).map_err(|error| in_file(path, &error));
+    let file = File::open(path).map_err(failed)?;
+    let stated = file.metadata().map_err(failed)?.len();
+    check(stated)?;
+    let mut bytes = Vec::with_capacity(stated as usize + 1);
+    file.take(limit.get() + 1).read_to_end(&mut bytes).map_err(failed)?;
+    check(bytes.len() as u64).map(|()| bytes)
+}
+
+/// A JSON file's bytes without their byte-order mark.
+pub(crate) fn json_text(file: &[u8]) -> Result<&[u8]> {
+    match file {
+        [0xff, 0xfe, ..] | [0xfe, 0xff, ..] | [b'{', 0, ..] | [0, b'{', ..] => {
+            Err(Error::invalid("it is in UTF-16; save it as UTF-8"))
+        }
+        _ => Ok(file.strip_prefix("\u{feff}".as_bytes()).unwrap_or(file)),
+    }
+}
 
 pub(crate) fn unwritable(path: &Path, error: &std::io::Error) -> Error {
     Error::new(ErrorKind::Io, format!("cannot write {}: {error}", path.display()))

@@ -7,28 +7,22 @@ mod safetensors;
 mod save;
 mod shard;
 
-use std::io::Read;
 use std::path::Path;
 
 pub use safetensors::Safetensors;
 
-use crate::{Error, ErrorKind, Result};
+use crate::file::{in_file, json_text, read_file};
+use crate::{Bytes, Error, Result};
 
-/// The most that a JSON file may hold. It is the safetensors format's own limit on its header.
-const MAX_JSON_BYTES: u64 = 100_000_000;
-
-fn unreadable(path: &Path, error: &std::io::Error) -> Error {
-    Error::new(ErrorKind::Io, format!("cannot read {}: {error}", path.display()))
-}
+/// The most in a header or an index: some 300,000 tensors. Parsing takes many times its size.
+const MAX_HEADER: Bytes = Bytes::mib(32);
 
 fn invalid(path: &Path, problem: impl std::fmt::Display) -> Error {
     Error::invalid(format!("{}: {problem}", path.display()))
 }
 
-fn read_json<T: serde::de::DeserializeOwned>(path: &Path) -> Result<T> {
-    let mut bytes = Vec::new();
-    (std::fs::File::open(path).and_then(|file| file.take(MAX_JSON_BYTES).read_to_end(&mut bytes)))
-        .map_err(|error| unreadable(path, &error))?;
-    serde_json::from_slice(bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes))
+fn read_json<T: serde::de::DeserializeOwned>(path: &Path, what: &str, limit: Bytes) -> Result<T> {
+    let file = read_file(path, what, limit)?;
+    serde_json::from_slice(json_text(&file).map_err(|error| in_file(path, &error))?)
         .map_err(|error| invalid(path, format_args!("it is malformed: {error}")))
 }

@@ -9,11 +9,14 @@ use serde_json::{Map, Value, json};
 use super::{Safetensors, invalid, read_json};
 use crate::file::{replace_file, unwritable};
 use crate::nn::{Lora, LoraConfig, Module};
-use crate::{Result, Tensor};
+use crate::{Bytes, Result, Tensor};
 
 const CONFIG: &str = "adapter_config.json";
 const WEIGHTS: &str = "adapter_model.safetensors";
 const PREFIX: &str = "base_model.model.";
+
+/// Enough to name each of 50,000 layers by its path.
+const MAX_CONFIG: Bytes = Bytes::mib(4);
 
 /// Options that do not change what a saved adapter computes. Those that choose its layers are among
 /// them, because the tensors' names say which were chosen.
@@ -94,11 +97,12 @@ impl Lora {
         config: impl AsRef<Path>,
         weights: &Safetensors,
     ) -> Result<Self> {
-        let stored: Stored = read_json(config.as_ref())?;
+        let stored: Stored = read_json(config.as_ref(), "an adapter's config", MAX_CONFIG)?;
         let unsupported =
             stored.options.iter().find(|(option, value)| !is_supported(option, value));
         if let Some((option, value)) = unsupported {
-            let problem = format!("it has `{option}` {value}, which is not supported");
+            let problem =
+                format!("it has `{option}` {:.200}, which is not supported", value.to_string());
             return Err(invalid(config.as_ref(), problem));
         }
         let rank = stored.r;
@@ -109,7 +113,8 @@ impl Lora {
         for (path, layer) in &lora.layers {
             let matrix = layer.matrix();
             for (factor, shape) in [("A", [rank, matrix.size(0)]), ("B", [matrix.size(1), rank])] {
-                let name = format!("{PREFIX}{path}.lora_{factor}.weight");
+                let name = format!("{path}.lora_{factor}.weight");
+                let name = format!("{PREFIX}{}", name.trim_start_matches('.'));
                 drop(weights.checked(&Tensor::zeros(matrix.device(), shape), &name, true)?);
             }
         }
@@ -121,8 +126,10 @@ impl Lora {
 fn adapted_layers(weights: &Safetensors) -> Result<Vec<String>> {
     let mut layers = Vec::new();
     for name in weights.names() {
+        // A model that is one layer has an empty path.
         let path = name.strip_prefix(PREFIX).and_then(|rest| {
-            rest.strip_suffix(".lora_A.weight").or_else(|| rest.strip_suffix(".lora_B.weight"))
+            let layer = rest.strip_suffix("lora_A.weight").or(rest.strip_suffix("lora_B.weight"))?;
+            layer.strip_suffix('.').or(layer.is_empty().then_some(layer))
         });
         let foreign = || weights.invalid(format_args!("`{name}` is not a linear layer's adapter"));
         layers.push(path.ok_or_else(foreign)?.to_owned());

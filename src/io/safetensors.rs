@@ -9,7 +9,7 @@ use safetensors::tensor::TensorInfo;
 use serde::Deserialize;
 
 use super::shard::Shard;
-use super::{invalid, read_json};
+use super::{MAX_HEADER, invalid, read_json};
 use crate::{Device, Error, Result, Tensor};
 
 /// Open safetensors files. Their tensors stay in them until a step needs them.
@@ -39,9 +39,10 @@ struct Index {
 
 impl Index {
     fn read(path: &Path) -> Result<Self> {
-        let index: Self = read_json(path)?;
+        let index: Self = read_json(path, "an index", MAX_HEADER)?;
+        // Windows drops the dots and spaces that end a name.
         let escapes = |file: &&String| {
-            file.contains(['/', '\\', ':']) || matches!(&file[..], "" | "." | "..")
+            file.contains(['/', '\\', ':']) || file.trim_end_matches(['.', ' ']).is_empty()
         };
         match index.weight_map.values().find(escapes) {
             Some(file) => {
@@ -60,7 +61,8 @@ impl Safetensors {
     /// Opens a `.safetensors` file, or a `.json` index and the shards beside it.
     ///
     /// # Errors
-    /// If a file is malformed or cut short, or the index does not match its shards.
+    /// If a file is malformed or cut short, a header or the index is past 32 MiB, or the index does
+    /// not match its shards.
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
         let path = path.as_ref();
         let mut opened =

@@ -7,8 +7,8 @@ use std::path::Path;
 use serde_json::{Map, Value, json};
 
 use super::elements::stored_type;
-use super::{Safetensors, invalid};
-use crate::file::{replace_file, unwritable};
+use super::{MAX_HEADER, Safetensors, invalid};
+use crate::file::{check_size, in_file, replace_file, unwritable};
 use crate::nn::Module;
 use crate::{DType, Result, Tensor};
 
@@ -21,7 +21,8 @@ impl Safetensors {
     /// existing file is replaced only once the new one is complete and on the disk.
     ///
     /// # Errors
-    /// If a name is used twice, a tensor cannot be read, or the file cannot be written.
+    /// If a name is used twice, the header would be too large to open, a tensor cannot be read, or
+    /// the file cannot be written.
     pub fn save(
         path: impl AsRef<Path>,
         tensors: impl IntoIterator<Item = (String, Tensor)>,
@@ -31,6 +32,8 @@ impl Safetensors {
         // Wide types go first, so that every element is aligned.
         tensors.sort_by_key(|(_, tensor)| Reverse(stored_type(tensor.dtype()).bitsize()));
         let header = header(&tensors, metadata).map_err(|problem| invalid(path, problem))?;
+        check_size(header.len() as u64, "a header", MAX_HEADER)
+            .map_err(|error| in_file(path, &error))?;
         replace_file(path, |file| {
             let mut write =
                 |bytes: &[u8]| file.write_all(bytes).map_err(|error| unwritable(path, &error));

@@ -10,7 +10,8 @@ use std::sync::{Arc, Mutex};
 use safetensors::tensor::{Metadata, TensorInfo};
 
 use super::elements::loaded_type;
-use super::{MAX_JSON_BYTES, invalid, unreadable};
+use super::{MAX_HEADER, invalid};
+use crate::file::{check_size, in_file, unreadable};
 use crate::{Device, Result, Tensor, lock};
 
 pub struct Shard {
@@ -31,13 +32,17 @@ impl Shard {
             file.read_exact(&mut prefix).map_err(failed)?;
         }
         let header_bytes = u64::from_le_bytes(prefix);
-        if header_bytes > MAX_JSON_BYTES.min(file_bytes.saturating_sub(8)) {
+        if header_bytes > file_bytes.saturating_sub(8) {
             let problem = match &prefix {
                 b"version " => "this is a Git LFS pointer, not the weights; run `git lfs pull`",
+                [b'P', b'K', 3, 4, ..] | [0x80, 2, ..] => {
+                    "this is a file of `torch.save`, which is not read; convert it to safetensors"
+                }
                 _ => "not a safetensors file, or one cut short in its header",
             };
             return Err(invalid(path, problem));
         }
+        check_size(header_bytes, "a header", MAX_HEADER).map_err(|error| in_file(path, &error))?;
         let mut header = vec![0; header_bytes as usize];
         file.read_exact(&mut header).map_err(failed)?;
         let header: Metadata = serde_json::from_slice(&header).map_err(|error| {
@@ -73,10 +78,9 @@ impl Shard {
             let problem = format!("`{name}` is {}, which is not supported", info.dtype);
             return Err(invalid(&self.path, problem));
         };
-        if !Tensor::is_addressable(&info.shape) {
-            let problem = format!("`{name}` has an impossible shape, {:?}", info.shape);
-            return Err(invalid(&self.path, problem));
-        }
+        Tensor::check_shape(&info.shape).map_err(|problem| {
+            invalid(&self.path, format_args!("`{name}` is impossible: {problem}"))
+        })?;
         let (shard, name, stored) = (self.clone(), name.to_owned(), info.clone());
         let width = info.dtype.bitsize() / 8;
         let loader = move |start: usize, out: &mut [u8]| {

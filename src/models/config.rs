@@ -5,7 +5,17 @@ use std::fmt::Display;
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value, json};
 
-use crate::{Error, ErrorKind, Result};
+use crate::{Bytes, Error, ErrorKind, Result};
+
+/// Real configs are a few kilobytes, or under two megabytes with a classifier's labels.
+const MAX_CONFIG: Bytes = Bytes::mib(4);
+
+/// Over a trillion. Even a plan takes memory for each page of weights.
+const MAX_WEIGHTS: u128 = 1 << 40;
+
+fn too_large(problem: impl Display) -> Error {
+    Error::new(ErrorKind::TooLarge, format!("the model's config {problem}"))
+}
 
 pub fn unsupported(problem: impl Display) -> Error {
     Error::new(ErrorKind::InvalidInput, format!("the model's config {problem}"))
@@ -16,6 +26,9 @@ pub struct Fields(pub Map<String, Value>);
 
 impl Fields {
     pub fn parse(text: &str) -> Result<Self> {
+        if text.len() as u64 > MAX_CONFIG.get() {
+            return Err(too_large(format_args!("is longer than {MAX_CONFIG}")));
+        }
         serde_json::from_str(text.trim_start_matches('\u{feff}'))
             .map(Self::new)
             .map_err(|error| unsupported(format_args!("is malformed: {error}")))
@@ -47,6 +60,7 @@ impl Fields {
         let Some(value) = self.0.get(name).filter(|value| !values.contains(value)) else {
             return Ok(());
         };
+        let value = format!("{:.200}", value.to_string());
         let choices = Vec::from_iter(values.iter().map(Value::to_string)).join(" or ");
         Err(match values {
             [] => unsupported(format_args!("has `{name}` {value}, which is not supported")),
@@ -73,6 +87,21 @@ pub fn check_sizes(sizes: &[(&str, usize, usize)]) -> Result<()> {
             Err(unsupported(format_args!("has `{name}` {size}, which is not from 1 to {most}")))
         }
         None => Ok(()),
+    }
+}
+
+/// Takes a model's matrices, each as how many there are, its rows and its columns.
+pub fn check_weights(matrices: &[[usize; 3]]) -> Result<()> {
+    // The sizes' own limits leave only a 32-bit machine for this.
+    if let Some([_, rows, columns]) = matrices.iter().find(|m| m[1].checked_mul(m[2]).is_none()) {
+        return Err(too_large(format_args!(
+            "has a matrix of {rows} × {columns}, which this machine cannot address"
+        )));
+    }
+    let weights = |matrix: &[usize; 3]| matrix.iter().map(|&n| n as u128).product::<u128>();
+    match matrices.iter().map(weights).sum() {
+        ..=MAX_WEIGHTS => Ok(()),
+        total => Err(too_large(format_args!("has {total} weights, more than {MAX_WEIGHTS}"))),
     }
 }
 

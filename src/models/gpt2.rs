@@ -2,7 +2,7 @@
 
 use serde_json::json;
 
-use super::config::{Fields, check_divides, check_fractions, check_sizes};
+use super::config::{Fields, check_divides, check_fractions, check_sizes, check_weights};
 use super::decoder::{self, Past};
 use crate::io::Safetensors;
 use crate::nn::{Dropout, Embedding, Init, KvCache, LayerNorm, Linear};
@@ -99,6 +99,14 @@ impl Gpt2Config {
             ("n_layer", self.n_layer, 1 << 12),
         ])?;
         check_divides(("n_head", self.n_head), ("n_embd", self.n_embd))?;
+        let (width, layers) = (self.n_embd, self.n_layer);
+        check_weights(&[
+            [1, self.vocab_size, width],
+            [1, self.n_positions, width],
+            [layers, width, 3 * width],
+            [layers, width, width],
+            [2 * layers, width, self.n_inner.unwrap_or(4 * width)],
+        ])?;
         check_fractions(&[
             ("layer_norm_epsilon", self.layer_norm_epsilon),
             ("embd_pdrop", self.embd_pdrop),

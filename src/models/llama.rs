@@ -2,7 +2,9 @@
 
 use serde_json::json;
 
-use super::config::{Fields, check_divides, check_fractions, check_sizes, unsupported};
+use super::config::{
+    Fields, check_divides, check_fractions, check_sizes, check_weights, unsupported,
+};
 use super::decoder::{self, Past};
 use super::rotary::{Rotary, Rotation};
 use crate::io::Safetensors;
@@ -97,6 +99,7 @@ impl LlamaConfig {
     fn validate(&self) -> Result<()> {
         check_sizes(&[
             ("vocab_size", self.vocab_size, 1 << 24),
+            ("max_position_embeddings", self.max_position_embeddings, 1 << 24),
             ("hidden_size", self.hidden_size, 1 << 20),
             ("intermediate_size", self.intermediate_size, 1 << 22),
             ("num_hidden_layers", self.num_hidden_layers, 1 << 12),
@@ -111,6 +114,14 @@ impl LlamaConfig {
         if !self.head_dim.is_multiple_of(2) {
             return Err(unsupported(format_args!("has an odd `head_dim`, {}", self.head_dim)));
         }
+        let (width, layers) = (self.hidden_size, self.num_hidden_layers);
+        check_weights(&[
+            [if self.tie_word_embeddings { 1 } else { 2 }, self.vocab_size, width],
+            [2 * layers, width, self.num_attention_heads * self.head_dim],
+            [2 * layers, width, self.num_key_value_heads * self.head_dim],
+            [3 * layers, width, self.intermediate_size],
+        ])?;
+        self.rotary.check(self.max_position_embeddings, self.head_dim)?;
         check_fractions(&[
             ("rms_norm_eps", self.rms_norm_eps),
             ("attention_dropout", self.attention_dropout),

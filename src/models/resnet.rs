@@ -2,7 +2,7 @@
 
 use serde_json::json;
 
-use super::config::{Fields, check_sizes};
+use super::config::{Fields, check_sizes, check_weights};
 use crate::io::Safetensors;
 use crate::nn::{BatchNorm, Conv2d, Fan, Init, Linear};
 use crate::{Conv, Device, Pool, Result, Tensor, module, scope};
@@ -85,6 +85,14 @@ impl ResNet {
             ("width", config.width, 1 << 14),
             ("in_chans", config.in_chans, 1 << 14),
             ("num_classes", config.num_classes, 1 << 24),
+        ])?;
+        // The last stage is the widest, and has most of the weights.
+        let widest = config.width << 3;
+        let features = if config.bottleneck { 4 * widest } else { widest };
+        check_weights(&[
+            [1, config.width, 7 * 7 * config.in_chans],
+            [config.blocks[3], widest, 3 * 3 * widest],
+            [1, features, config.num_classes],
         ])?;
         let (conv1, bn1) = conv_norm(device, config.in_chans, config.width, 7, 2);
         let mut channels = config.width;

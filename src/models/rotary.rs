@@ -134,6 +134,24 @@ impl Rotary {
         Ok(Self { theta, scaling })
     }
 
+    /// Fails unless heads of `width` get finite rotations at every position of the context.
+    pub fn check(&self, context: usize, width: usize) -> Result<()> {
+        let angles = (0..width / 2).map(|pair| self.frequency(pair, width) as f32 * context as f32);
+        match angles.chain([self.amplitude()]).all(f32::is_finite) {
+            true => Ok(()),
+            false => {
+                Err(unsupported("has a `rope_theta` or a rotary scaling that is out of range"))
+            }
+        }
+    }
+
+    fn amplitude(&self) -> f32 {
+        match self.scaling {
+            Scaling::Yarn { amplitude, .. } => amplitude as f32,
+            _ => 1.0,
+        }
+    }
+
     /// The angle by which one pair of a head of `width` turns from one position to the next.
     fn frequency(&self, pair: usize, width: usize) -> f64 {
         let (pair, pairs) = (pair as f64, width as f64 / 2.0);
@@ -165,10 +183,7 @@ impl Rotary {
         let pairs = width / 2;
         let frequencies: Arc<[f32]> =
             (0..pairs).map(|pair| self.frequency(pair, width) as f32).collect();
-        let amplitude = match self.scaling {
-            Scaling::Yarn { amplitude, .. } => amplitude as f32,
-            _ => 1.0,
-        };
+        let amplitude = self.amplitude();
         let table = |function: fn(f32) -> f32| {
             let (frequencies, start) = (frequencies.clone(), positions.start);
             Tensor::from_fn(device, [positions.len(), 1, 1, pairs], move |at| {

@@ -126,6 +126,11 @@ impl Lora {
         let is_target = |path: &str| config.targets.iter().any(|target| ends_with(path, target));
         let (layers, others): (Vec<_>, Vec<_>) =
             layers.into_iter().partition(|(path, _)| config.targets.is_empty() || is_target(path));
+        for (path, layer) in &layers {
+            let widest = layer.matrix().size(0).max(layer.matrix().size(1));
+            Tensor::check_shape(&[widest, config.rank])
+                .map_err(|problem| Error::invalid(format!("the adapter of `{path}`: {problem}")))?;
+        }
         let mut targets = bare_names(&layers);
         if !targets.is_disjoint(&bare_names(&others)) {
             targets = layers.iter().map(|(path, _)| path.clone()).collect();

@@ -1,6 +1,7 @@
 //! Saves and restores what an optimizer has learned.
 //!
-//! The file is in safetensors format, with a [`Progress`] as JSON in its metadata.
+//! The file is in safetensors format, with a [`Progress`] as JSON in its metadata. It is a stored
+//! format: a change needs a new version, and the old ones must still open.
 
 use std::collections::BTreeMap;
 use std::path::Path;
@@ -12,7 +13,7 @@ use crate::io::Safetensors;
 use crate::{Param, Result};
 
 const VERSION_KEY: &str = "tightrope.optimizer.version";
-const VERSION: &str = "1";
+const VERSION: u64 = 1;
 const PROGRESS_KEY: &str = "tightrope.optimizer";
 
 #[derive(Serialize, Deserialize)]
@@ -63,7 +64,8 @@ impl<R: Rule> Optimizer<R> {
         }
         let progress = Progress { steps: self.steps, state: self.state_names(), params };
         let progress = serde_json::to_string(&progress).expect("its keys are strings");
-        Safetensors::save(path, tensors, &[(VERSION_KEY, VERSION), (PROGRESS_KEY, &progress)])
+        let version = VERSION.to_string();
+        Safetensors::save(path, tensors, &[(VERSION_KEY, &version), (PROGRESS_KEY, &progress)])
     }
 
     /// Takes what [`save`](Self::save) wrote, on any device. Values stay in the file until a step
@@ -128,12 +130,13 @@ fn name(cell: &Param) -> &str {
 
 impl Progress {
     fn read(file: &Safetensors) -> Result<Self> {
-        match (file.metadata(VERSION_KEY), file.metadata(PROGRESS_KEY)) {
-            (Some(VERSION), Some(text)) => serde_json::from_str(text)
+        let version = file.metadata(VERSION_KEY).and_then(|version| version.parse::<u64>().ok());
+        match (version, file.metadata(PROGRESS_KEY)) {
+            (Some(1..=VERSION), Some(text)) => serde_json::from_str(text)
                 .map_err(|error| file.invalid(format_args!("its counts are malformed: {error}"))),
-            (None | Some(VERSION), _) => Err(file.invalid("this is not an optimizer's state")),
+            (None | Some(..=VERSION), _) => Err(file.invalid("this is not an optimizer's state")),
             (Some(version), _) => Err(file.invalid(format_args!(
-                "it is of version {version}, and this tightrope reads version {VERSION}"
+                "it has version {version}, and this tightrope reads up to {VERSION}; upgrade it"
             ))),
         }
     }

@@ -166,6 +166,9 @@ pub(super) fn split(
         if program.is_temporary(result) {
             let value = &program.values[result];
             let limit = if value.transient { piece_len.min(TRANSIENT_PIECE) } else { piece_len };
+            if value.len() / limit > max_tiles {
+                return None;
+            }
             let cuts = (tiling.inherited_cuts(program, operation, limit))
                 .unwrap_or_else(|| value.cuts(limit));
             tiling.add_pieces(result, value.dtype, &cuts);

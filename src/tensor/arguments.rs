@@ -145,7 +145,7 @@ impl Tensor {
             if self.rank() == 0 && resolve(axis, 1).is_some() {
                 continue;
             }
-            let axis = self.axis(operator, axis as isize);
+            let axis = self.axis(operator, axis);
             assert!(
                 !resolved.contains(&axis),
                 "{operator}: axis {axis} of {:?} is named twice",

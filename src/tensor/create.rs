@@ -34,9 +34,10 @@ impl Tensor {
         shape: impl AsRef<[usize]>,
         element: impl Fn(usize) -> T + Send + Sync + 'static,
     ) -> Self {
-        let size = T::DTYPE.bytes() as usize;
+        let size = T::DTYPE.bytes();
         let read = move |offset: u64, bytes: &mut [u8]| {
-            for (stored, position) in bytes.chunks_exact_mut(size).zip(offset as usize / size..) {
+            let first = (offset / size) as usize;
+            for (stored, position) in bytes.chunks_exact_mut(size as usize).zip(first..) {
                 T::DTYPE.encode(element(position).to_word(), stored);
             }
             Ok(())
@@ -68,6 +69,7 @@ impl Tensor {
 
     #[track_caller]
     fn outside(device: &Device, shape: &[usize], dtype: DType, loader: Loader) -> Self {
+        assert_addressable(shape);
         let label = Label::of_tensor(Role::Input, Origin::caller());
         let value = Value::new(shape, dtype, label, Residence::Outside(Arc::new(loader)));
         Self::from_recipe(device, Recipe::Value(value), &[], shape, dtype)
@@ -125,7 +127,7 @@ impl Tensor {
     #[track_caller]
     pub fn linspace(device: &Device, first: f64, last: f64, count: usize) -> Self {
         let step = (last - first) / count.saturating_sub(1).max(1) as f64;
-        Self::positions(device, &[count]) * step + first
+        Self::positions(device, &[countable(count)]) * step + first
     }
 
     /// The identity matrix of floats.
@@ -144,7 +146,14 @@ impl Tensor {
     #[track_caller]
     pub(super) fn positions_along(&self, axis: usize) -> Self {
         let mut shape = vec![1; self.rank()];
-        shape[axis] = self.shape()[axis];
+        shape[axis] = countable(self.shape()[axis]);
         Self::positions(self.device(), &shape)
     }
+}
+
+/// Positions are `i32`, and would wrap round on a longer axis.
+#[track_caller]
+fn countable(length: usize) -> usize {
+    assert!(i32::try_from(length).is_ok(), "an axis of {length} is too long to count in i32");
+    length
 }

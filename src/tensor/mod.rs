@@ -51,6 +51,9 @@ use crate::runtime::{Device, Handle, Origin, Recipe};
 /// The most elements in a tensor, far more than any memory holds. It keeps addresses in 64 bits.
 const MAX_ELEMENTS: u64 = 1 << 56;
 
+/// The most axes of a tensor, as in NumPy.
+const MAX_RANK: usize = 64;
+
 /// An array of numbers on a [`Device`], or the recipe for one.
 ///
 /// Operators run nothing: they extend a graph. Work happens when a tensor is read
@@ -112,10 +115,16 @@ impl Tensor {
         &self.node.device
     }
 
-    pub(crate) fn is_addressable(shape: &[usize]) -> bool {
-        let elements =
-            shape.iter().try_fold(1usize, |count, &length| count.checked_mul(length.max(1)));
-        elements.is_some_and(|count| count as u64 <= MAX_ELEMENTS)
+    /// Says why no tensor can have this shape. An empty one has strides too, so a length of zero
+    /// excuses nothing.
+    pub(crate) fn check_shape(shape: &[usize]) -> Result<(), String> {
+        if shape.len() > MAX_RANK {
+            return Err(format!("a shape may have {MAX_RANK} axes, not {}", shape.len()));
+        }
+        match shape.iter().try_fold(1usize, |count, &length| count.checked_mul(length.max(1))) {
+            Some(count) if count as u64 <= MAX_ELEMENTS => Ok(()),
+            _ => Err(format!("shape {shape:?} has too many elements")),
+        }
     }
 
     #[track_caller]
@@ -169,8 +178,9 @@ impl Tensor {
 
     /// Resolves a possibly negative axis.
     #[track_caller]
-    fn axis(&self, operator: &str, axis: isize) -> usize {
-        match arguments::resolve(axis as i64, self.rank()) {
+    fn axis(&self, operator: &str, axis: impl Integer) -> usize {
+        let axis = axis.widen();
+        match arguments::resolve(axis, self.rank()) {
             Some(axis) => axis,
             None => panic!("{operator}: shape {:?} has no axis {axis}", self.shape()),
         }
@@ -195,5 +205,7 @@ impl Tensor {
 
 #[track_caller]
 fn assert_addressable(shape: &[usize]) {
-    assert!(Tensor::is_addressable(shape), "shape {shape:?} has too many elements");
+    if let Err(problem) = Tensor::check_shape(shape) {
+        panic!("{problem}");
+    }
 }

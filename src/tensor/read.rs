@@ -1,9 +1,9 @@
 //! Getting values out of tensors.
 
 use super::{Step, Tensor};
-use crate::Result;
 use crate::graph::Element;
 use crate::runtime::Origin;
+use crate::{Error, ErrorKind, Result};
 
 impl Tensor {
     /// The elements in row-major order, after running whatever they need.
@@ -26,7 +26,14 @@ impl Tensor {
         async move {
             let mut elements = Vec::new();
             let sink = |bytes: &[u8]| {
-                elements.reserve_exact(tensor.numel() - elements.len());
+                elements.try_reserve_exact(tensor.numel() - elements.len()).map_err(|_| {
+                    let message = format!(
+                        "the host has no room for {:?} elements at {}; stream them with `read_bytes`",
+                        tensor.shape(),
+                        tensor.node.origin
+                    );
+                    Error::new(ErrorKind::TooLarge, message)
+                })?;
                 let stored = bytes.chunks_exact(T::DTYPE.bytes() as usize);
                 elements.extend(stored.map(|element| T::from_word(T::DTYPE.decode(element))));
                 Ok(())

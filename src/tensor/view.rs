@@ -13,8 +13,10 @@ impl Tensor {
     #[track_caller]
     pub fn reshape<I: Integer>(&self, shape: impl AsRef<[I]>) -> Self {
         let wanted = widen(shape.as_ref());
-        let mut shape: Vec<usize> =
-            wanted.iter().map(|&n| usize::try_from(n).unwrap_or(1)).collect();
+        let length = |&n: &i64| if n < 0 { Some(1) } else { usize::try_from(n).ok() };
+        let Some(mut shape) = wanted.iter().map(length).collect::<Option<Vec<usize>>>() else {
+            panic!("shape {wanted:?} has too many elements");
+        };
         assert_addressable(&shape);
         let known: usize = shape.iter().product();
         let open: Vec<usize> = (0..shape.len()).filter(|&axis| wanted[axis] < 0).collect();
@@ -136,9 +138,10 @@ impl Tensor {
         assert!(step > 0, "slice: the step must not be zero");
         let axis = self.axis("slice", axis);
         let size = self.shape()[axis];
-        let at = |position: isize, past: isize| {
-            let from_start = if position < 0 { position + size as isize } else { position };
-            from_start.saturating_add(past).clamp(0, size as isize) as usize
+        // Where `isize` has 32 bits, it cannot hold every length.
+        let at = |position: isize, past: i64| {
+            let from_start = position as i64 + if position < 0 { size as i64 } else { 0 };
+            from_start.saturating_add(past).clamp(0, size as i64) as usize
         };
         let start = match range.start_bound() {
             Bound::Included(&start) => at(start, 0),

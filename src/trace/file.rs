@@ -1,23 +1,23 @@
 //! The JSON form of a trace.
 
 use std::fs::File;
-use std::io::{BufWriter, Read, Write};
+use std::io::{BufWriter, Write};
 use std::path::Path;
 
 use serde::{Deserialize, Serialize};
 
 use super::{Trace, snapshot};
-use crate::file::{replace_file, unwritable};
+use crate::file::{check_size, in_file, json_text, read_file, replace_file, unwritable};
 use crate::{Bytes, Error, ErrorKind, Result};
 
 const FORMAT: &str = "tightrope-trace";
 const VERSION: u64 = 1;
 
 /// Several million events. A browser cannot hold a much longer string.
-const MAX_FILE_BYTES: u64 = 500 << 20;
+const MAX_FILE: Bytes = Bytes::mib(500);
 
-/// The most bytes in all tables, so that sums cannot overflow.
-const MAX_TOTAL_BYTES: u64 = 1 << 62;
+/// About as many as a real trace of that size has.
+const MAX_ROWS: usize = 1 << 24;
 
 #[derive(Serialize)]
 struct Versioned<'a> {
@@ -47,19 +47,22 @@ impl Trace {
     /// Reads a trace's JSON, of this version or an earlier one.
     ///
     /// # Errors
-    /// [`ErrorKind::InvalidInput`] if it is cut short, is something else, or contradicts itself.
+    /// [`ErrorKind::InvalidInput`] if it is cut short, is something else, or contradicts itself, and
+    /// [`ErrorKind::TooLarge`] past 500 MiB or several million events.
     pub fn from_json(json: &[u8]) -> Result<Self> {
-        let json = json.strip_prefix("\u{feff}".as_bytes()).unwrap_or(json);
-        let malformed = |error: serde_json::Error| {
+        check_size(json.len() as u64, "a trace", MAX_FILE)?;
+        let json = json_text(json)?;
+        check_rows(json)?;
+        let header: Header = serde_json::from_slice(json).map_err(|error| {
             Error::invalid(match error.is_eof() {
                 true => format!("the trace is cut short: {error}"),
                 false => format!("this is not a tightrope trace: {error}"),
             })
-        };
-        let header: Header = serde_json::from_slice(json).map_err(malformed)?;
+        })?;
         let problem = match (header.format.as_deref(), header.version) {
             (Some(FORMAT), Some(1..=VERSION)) => {
-                let trace: Self = serde_json::from_slice(json).map_err(malformed)?;
+                let trace: Self = serde_json::from_slice(json)
+                    .map_err(|error| Error::invalid(format!("the trace is damaged: {error}")))?;
                 return trace.validate().map(|()| trace);
             }
             (Some(FORMAT), Some(version @ 1..)) => format!(
@@ -75,9 +78,9 @@ impl Trace {
     /// one trace for each device. Nothing in a pickle is ever executed.
     ///
     /// # Errors
-    /// [`ErrorKind::InvalidInput`] as for [`from_json`](Self::from_json), and
-    /// [`ErrorKind::TooLarge`] for a snapshot of more than several million events.
+    /// As for [`from_json`](Self::from_json).
     pub fn from_any(file: &[u8]) -> Result<Vec<Self>> {
+        check_size(file.len() as u64, "a trace", MAX_FILE)?;
         let foreign = match file {
             [] => "empty",
             [b'P', b'K', 3, 4, ..] => "a zip archive, such as `torch.save` writes",
@@ -90,74 +93,26 @@ impl Trace {
 
     /// Reads a file that [`save`](Self::save) wrote, of at most 500 MiB.
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
-        read_file(path.as_ref(), Self::from_json)
+        read_with(path.as_ref(), Self::from_json)
     }
 
     /// [`from_any`](Self::from_any) for a file of at most 500 MiB.
     pub fn open_any(path: impl AsRef<Path>) -> Result<Vec<Self>> {
-        read_file(path.as_ref(), Self::from_any)
-    }
-
-    /// Checks all that the other methods rely on.
-    pub(crate) fn validate(&self) -> Result<()> {
-        fn each<T>(name: &str, rows: &[T], is_valid: impl Fn(usize, &T) -> bool) -> Result<()> {
-            match rows.iter().enumerate().position(|(at, row)| !is_valid(at, row)) {
-                None => Ok(()),
-                Some(at) => Err(Error::invalid(format!(
-                    "the trace is damaged: entry {at} of `{name}` points outside the trace"
-                ))),
-            }
-        }
-        let within = |index: Option<usize>, len: usize| index.is_none_or(|index| index < len);
-        let is_span = |start: usize, end: usize| start <= end && end <= self.moments();
-        let (sites, operators) = (self.sites.len(), self.operators.len());
-        each("sites", &self.sites, |at, site| within(site.caller, at))?;
-        each("operators", &self.operators, |_, operator| operator.site < sites)?;
-        each("kernels", &self.kernels, |_, k| k.operators.iter().all(|&id| id < operators))?;
-        each("steps", &self.steps, |_, step| step.site < sites && is_span(step.start, step.end))?;
-        each("segments", &self.segments, |_, segment| is_span(segment.start, segment.end))?;
-        each("values", &self.values, |_, value| {
-            within(value.site, sites)
-                && value.uses.iter().all(|u| u.operator < operators && u.last < self.moments())
-        })?;
-        each("events", &self.events, |at, event| {
-            within(event.kernel, self.kernels.len())
-                && within(event.buffer, self.buffers.len())
-                && within(event.site, sites)
-                && event.end.is_none_or(|end| is_span(at + 1, end))
-        })?;
-        each("buffers", &self.buffers, |_, buffer| {
-            let room = self.segments.get(buffer.segment).map(|segment| segment.bytes);
-            buffer.value < self.values.len()
-                && is_span(buffer.start, buffer.end)
-                && room.is_some_and(|room| buffer.offset.saturating_add(buffer.bytes) <= room)
-        })?;
-        let sizes =
-            self.segments.iter().map(|s| s.bytes).chain(self.buffers.iter().map(|b| b.bytes));
-        if sizes.fold(0, u64::saturating_add) > MAX_TOTAL_BYTES {
-            return Err(Error::invalid("the trace is damaged: its sizes are impossibly large"));
-        }
-        Ok(())
+        read_with(path.as_ref(), Self::from_any)
     }
 }
 
-fn read_file<T>(path: &Path, parse: impl FnOnce(&[u8]) -> Result<T>) -> Result<T> {
-    let about = |kind, cause: &dyn std::fmt::Display| {
-        Error::new(kind, format!("{}: {cause}", path.display()))
-    };
-    let unreadable = |error: std::io::Error| about(ErrorKind::Io, &error);
-    let (file, mut bytes) = (File::open(path).map_err(unreadable)?, Vec::new());
-    let stated = file.metadata().map_err(unreadable)?.len();
-    if stated <= MAX_FILE_BYTES {
-        bytes.reserve_exact(stated as usize + 1);
-        file.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes).map_err(unreadable)?;
+fn read_with<T>(path: &Path, parse: impl FnOnce(&[u8]) -> Result<T>) -> Result<T> {
+    parse(&read_file(path, "a trace", MAX_FILE)?).map_err(|error| in_file(path, &error))
+}
+
+/// Counts brackets, which takes no memory. Each row has one, and may take fifty times its text.
+fn check_rows(json: &[u8]) -> Result<()> {
+    if json.iter().filter(|byte| matches!(byte, b'{' | b'[')).count() <= MAX_ROWS {
+        return Ok(());
     }
-    if stated.max(bytes.len() as u64) > MAX_FILE_BYTES {
-        let cause =
-            format!("it is too large: a trace may be at most {}", Bytes::new(MAX_FILE_BYTES));
-        return Err(about(ErrorKind::TooLarge, &cause));
-    }
-    parse(&bytes).map_err(|error| about(error.kind(), &error))
+    let message = format!("the trace has more than {MAX_ROWS} rows and lists; record fewer steps");
+    Err(Error::new(ErrorKind::TooLarge, message))
 }
 
 pub(super) fn write_json(writer: impl Write, value: &impl Serialize) -> Result<()> {

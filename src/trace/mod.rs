@@ -13,6 +13,7 @@ mod report;
 mod snapshot;
 mod summary;
 mod tables;
+mod validate;
 
 pub use query::{Holder, Need};
 #[cfg(feature = "report")]

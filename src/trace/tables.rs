@@ -1,4 +1,5 @@
-//! The tables of a trace. They are a stored format: add fields with a default, and change none.
+//! The tables of a trace. They are a stored format: add fields with a default, and change none. A new
+//! variant of an enum needs a new version, because older readers refuse it.
 
 use std::fmt;
 

@@ -273,3 +273,14 @@ fn frozen_weights_under_an_adapter_stream_from_their_file() {
         assert!(offloaded_bytes < 2 * 96 * 96, "{offloaded_bytes} bytes hold a weight");
     }
 }
+
+#[test]
+fn the_adapter_of_a_lone_layer_loads_again() {
+    let (device, folder) = (Device::cpu(), tempfile::tempdir().unwrap());
+    let [saved, fresh] = [(); 2].map(|()| Linear::new(&device, 3, 2));
+    let saved = Lora::attach(&saved, LoraConfig::new(1)).unwrap();
+    saved.save(folder.path(), "base").unwrap();
+    let weights = Safetensors::open(folder.path().join("adapter_model.safetensors")).unwrap();
+    let loaded = Lora::load(&fresh, folder.path().join("adapter_config.json"), &weights).unwrap();
+    assert_eq!(values(&loaded.params()[0].tensor()), values(&saved.params()[0].tensor()));
+}

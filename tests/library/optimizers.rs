@@ -213,7 +213,7 @@ fn training_resumes_from_files_in_the_middle_of_an_accumulation() {
         (Sgd::new(&model).load(&state), "exp_avg"),
         (AdamW::new(&model[..2]).load(&state), "which the model lacks"),
         (AdamW::new(&model).load(&weights), "not an optimizer's state"),
-        (AdamW::new(&model).load(&future), "of version 2"),
+        (AdamW::new(&model).load(&future), "has version 2"),
     ] {
         assert!(error.unwrap_err().to_string().contains(cause), "{cause}");
     }

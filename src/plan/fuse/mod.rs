@@ -32,6 +32,11 @@ pub(super) fn fuse(simplified: &Simplified, profile: &Profile) -> Result<Program
     let (mut nests, mut call_ids) = (Vec::new(), custom::CallIds::default());
     for id in (0..graph.nodes.len()).rev() {
         let node = &graph.nodes[id];
+        // Even the list of a larger one's pages would take gigabytes.
+        if needed[id] && node.len() as u64 > 1 << 44 {
+            let message = format!("a stored tensor may have 2^44 elements, not {:?}", node.shape);
+            return Err(Error::new(ErrorKind::TooLarge, message).into());
+        }
         if needed[id] && node.len() > 0 && !matches!(node.op, Op::Source(_)) {
             if simplified.hints.get(&id) == Some(&Hint::NeverStore) {
                 let reason = stored.reason(id);

@@ -3,6 +3,7 @@
 //! A snapshot has the allocator's segments and blocks as they were at the end, and for each device
 //! perhaps the last so many events before that.
 
+mod frame;
 mod pickle;
 mod replay;
 mod segments;
@@ -52,14 +53,17 @@ pub(super) fn read(file: &[u8]) -> Result<Vec<Trace>> {
     let (pickle, root) = Pickle::parse(file)?;
     let (segments, histories) = outline(&pickle, root)?;
     let mut devices: BTreeMap<u64, (Vec<Dict>, &[Id])> = BTreeMap::new();
+    pickle.keep(segments.len())?;
     for &segment in segments {
         let segment = pickle.dict(segment, "a segment")?;
+        pickle.keep(segment.list("blocks")?.len())?;
         devices.entry(segment.number("device").unwrap_or(0)).or_default().0.push(segment);
     }
     for (&history, device) in histories.iter().zip(0..) {
-        match pickle.list(history, "a device's trace")? {
-            [] => {}
-            entries => devices.entry(device).or_default().1 = entries,
+        let entries = pickle.list(history, "a device's trace")?;
+        pickle.keep(entries.len())?;
+        if !entries.is_empty() {
+            devices.entry(device).or_default().1 = entries;
         }
     }
     match devices.len() {
@@ -67,9 +71,12 @@ pub(super) fn read(file: &[u8]) -> Result<Vec<Trace>> {
         1..=MAX_DEVICES => {}
         _ => return Err(damaged("it has impossibly many devices")),
     }
-    (devices.into_iter())
-        .map(|(device, (segments, entries))| trace(&pickle, device, &segments, entries))
-        .collect()
+    let mut traces: Vec<Trace> = Vec::new();
+    for (device, (segments, entries)) in devices {
+        let stacks = Stacks::new(&pickle, traces.iter().map(|trace| trace.sites.len()).sum());
+        traces.push(trace(&pickle, stacks, device, &segments, entries)?);
+    }
+    Ok(traces)
 }
 
 /// The segments, and each device's events. Before PyTorch 2.0 a snapshot was only the first list.
@@ -87,8 +94,13 @@ fn outline<'p>(pickle: &'p Pickle, root: Id) -> Result<(&'p [Id], &'p [Id])> {
     }
 }
 
-fn trace(pickle: &Pickle, device: u64, segments: &[Dict], entries: &[Id]) -> Result<Trace> {
-    let mut stacks = Stacks::new(pickle);
+fn trace(
+    pickle: &Pickle,
+    mut stacks: Stacks,
+    device: u64,
+    segments: &[Dict],
+    entries: &[Id],
+) -> Result<Trace> {
     let entries: Vec<Entry> = (entries.iter())
         .map(|&id| entry(&pickle.dict(id, "an event")?, &mut stacks))
         .collect::<Result<_>>()?;

@@ -6,8 +6,12 @@ use std::cell::Cell;
 use super::{damaged, too_large};
 use crate::{Error, Result};
 
-/// Over a gigabyte of objects: several million events.
-const MAX_OBJECTS: usize = 40 << 20;
+/// A gigabyte of objects: several million events.
+const MAX_OBJECTS: usize = 1 << 25;
+
+/// The most events and blocks that a reader may keep, on all devices. A reference of two bytes may
+/// stand for either, and they take hundreds.
+const MAX_ROWS: usize = 1 << 23;
 
 /// How many entries a reader may visit for each byte of the file. An honest snapshot needs under two,
 /// but one that repeats a long list could take for ever.
@@ -31,6 +35,7 @@ enum Object<'a> {
 pub(super) struct Pickle<'a> {
     objects: Vec<Object<'a>>,
     visits_left: Cell<u64>,
+    rows_left: Cell<usize>,
 }
 
 impl<'a> Pickle<'a> {
@@ -39,7 +44,7 @@ impl<'a> Pickle<'a> {
         let mut machine = Machine { rest: file, ..Machine::default() };
         let root = machine.run()?;
         let visits_left = Cell::new(file.len() as u64 * VISITS_PER_BYTE);
-        Ok((Self { objects: machine.objects, visits_left }, root))
+        Ok((Self { objects: machine.objects, visits_left, rows_left: MAX_ROWS.into() }, root))
     }
 
     fn object(&self, id: Id) -> &Object<'a> {
@@ -50,6 +55,13 @@ impl<'a> Pickle<'a> {
     pub fn visit(&self, entries: usize) -> Result<()> {
         let left = self.visits_left.get().checked_sub(entries as u64);
         self.visits_left.set(left.ok_or_else(|| damaged("it repeats its own contents too often"))?);
+        Ok(())
+    }
+
+    /// Accounts for memory that the file's contents take, before it is taken.
+    pub fn keep(&self, rows: usize) -> Result<()> {
+        let left = self.rows_left.get().checked_sub(rows);
+        self.rows_left.set(left.ok_or_else(|| too_large("events and blocks"))?);
         Ok(())
     }
 
@@ -176,7 +188,8 @@ fn malformed() -> Error {
 impl<'a> Machine<'a> {
     fn run(&mut self) -> Result<Id> {
         loop {
-            if self.objects.len().max(self.stack.len()).max(self.marks.len()) > MAX_OBJECTS {
+            let held = self.stack.len().max(self.marks.len()).max(self.memo.len());
+            if self.objects.len().max(held) >= MAX_OBJECTS {
                 return Err(too_large("objects"));
             }
             match self.take(1)?[0] {

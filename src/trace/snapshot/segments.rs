@@ -86,6 +86,7 @@ pub(super) fn place(
         let mut address = span.address;
         for piece in 0.. {
             pickle.visit(size_of::<Buffer>() / 4)?;
+            pickle.keep(usize::from(piece > 0))?;
             let around = present.range(..=address).next_back().map(|(_, &at)| (at, segments[at]));
             let (at, host) =
                 around.filter(|(_, host)| host.limit() > address).unwrap_or_else(|| {

@@ -2,13 +2,17 @@
 
 use rustc_hash::FxHashMap;
 
+use super::frame::{Author, Frame};
 use super::pickle::{Id, Pickle};
-use super::too_large;
+use super::{damaged, too_large};
 use crate::Result;
 use crate::trace::{Kernel, Operator, Phase, Role, Site, Trace};
 
-/// Far more than any program has, and few enough to hold.
+/// On all devices together: far more than any program has, and few enough to hold.
 const MAX_SITES: usize = 1 << 18;
+
+/// Python stops a recursion at a thousand.
+const MAX_DEPTH: usize = 1 << 14;
 
 /// C++ names run to kilobytes. Longer text is cut.
 const MAX_TEXT_BYTES: usize = 400;
@@ -29,87 +33,6 @@ pub(super) struct Stack {
     pub calls_backward: bool,
 }
 
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-enum Author {
-    User,
-    Library,
-    Torch,
-    /// C or C++.
-    Native,
-}
-
-struct Frame<'a> {
-    file: &'a str,
-    line: u32,
-    function: &'a str,
-    author: Author,
-    role: Option<Role>,
-    /// The ATen operator or the backward node that it is.
-    operator: Option<&'a str>,
-}
-
-impl<'a> Frame<'a> {
-    fn new(file: &'a str, line: u32, function: &'a str) -> Self {
-        // With the slash, a folder's name matches whole, even at the start of a relative path.
-        let path = format!("/{}", file.replace('\\', "/"));
-        let operator = operator(function);
-        Self { file, line, function, author: author(&path), role: role(&path, function), operator }
-    }
-
-    fn scope(&self) -> String {
-        let name = self.file.rsplit(['/', '\\']).next().unwrap_or_default();
-        format!("{}.{}", name.trim_end_matches(".py"), self.function)
-    }
-}
-
-fn operator(function: &str) -> Option<&str> {
-    let name_after = |prefix| Some(function.strip_prefix(prefix)?.split_once("::")?.0);
-    if let Some(name) = name_after("at::_ops::") {
-        // Without its overload: `add_Tensor` is `add`, and `sum_dim_IntList` is `sum`.
-        let name = name.split_once(char::is_uppercase).map_or(name, |(name, _)| name);
-        return Some(name.trim_end_matches('_').trim_end_matches("_dim"));
-    }
-    let accumulates = name_after("torch::autograd::").filter(|&name| name == "AccumulateGrad");
-    name_after("torch::autograd::generated::").filter(|&name| name != "details").or(accumulates)
-}
-
-fn author(path: &str) -> Author {
-    const TORCH: &[&str] = &[
-        "-packages/torch/",
-        "/torch/_",
-        "/torch/autograd/",
-        "/torch/nn/",
-        "/torch/optim/",
-        "/torch/utils/",
-    ];
-    const LIBRARY: &[&str] = &["-packages/", "/lib/python", "/Lib/", "<frozen "];
-    let has_any = |parts: &[&str]| parts.iter().any(|part| path.contains(part));
-    match () {
-        () if !path.ends_with(".py") && !path.starts_with("/<") || path == "/<invalid>" => {
-            Author::Native
-        }
-        () if has_any(TORCH) => Author::Torch,
-        () if has_any(LIBRARY) => Author::Library,
-        () => Author::User,
-    }
-}
-
-/// What memory that is allocated under this frame is for.
-fn role(path: &str, function: &str) -> Option<Role> {
-    let in_module = path.contains("/torch/nn/modules/");
-    Some(match function {
-        _ if function.starts_with("torch::autograd::Engine::") => Role::Gradient,
-        _ if function.starts_with("at::cuda::") && function.contains("Blas") => Role::Scratch,
-        "backward" | "_engine_run_backward" | "zero_grad" => Role::Gradient,
-        _ if path.contains("/torch/optim/") => Role::Optimizer,
-        _ if path.contains("/torch/utils/data/") => Role::Input,
-        "_apply" | "__init__" | "_load_from_state_dict" if in_module => Role::Weight,
-        "from_pretrained" => Role::Weight,
-        "forward" | "_call_impl" => Role::Activation,
-        _ => return None,
-    })
-}
-
 fn shortened(text: &str) -> &str {
     &text[..text.floor_char_boundary(MAX_TEXT_BYTES)]
 }
@@ -123,11 +46,13 @@ pub(super) struct Stacks<'p, 'a> {
     stack_of_object: FxHashMap<Id, Stack>,
     stack_of_frames: FxHashMap<Vec<usize>, Stack>,
     sites: FxHashMap<Site, usize>,
+    earlier_sites: usize,
     operators: FxHashMap<Operator, usize>,
 }
 
 impl<'p, 'a> Stacks<'p, 'a> {
-    pub fn new(pickle: &'p Pickle<'a>) -> Self {
+    /// `earlier_sites` are those of the devices that have been read.
+    pub fn new(pickle: &'p Pickle<'a>, earlier_sites: usize) -> Self {
         let (frames, frame_of_object, frame_of_text, stack_of_object) = Default::default();
         let (stack_of_frames, sites, operators) = Default::default();
         Self {
@@ -138,6 +63,7 @@ impl<'p, 'a> Stacks<'p, 'a> {
             stack_of_object,
             stack_of_frames,
             sites,
+            earlier_sites,
             operators,
         }
     }
@@ -151,6 +77,9 @@ impl<'p, 'a> Stacks<'p, 'a> {
             return Ok(stack);
         }
         let objects = self.pickle.list(list, "`frames`")?;
+        if objects.len() > MAX_DEPTH {
+            return Err(damaged(format_args!("a stack trace has more than {MAX_DEPTH} frames")));
+        }
         let frames = objects.iter().map(|&frame| self.frame(frame)).collect::<Result<Vec<_>>>()?;
         let stack = match self.stack_of_frames.get(&frames) {
             Some(&stack) => stack,
@@ -225,7 +154,7 @@ impl<'p, 'a> Stacks<'p, 'a> {
         let mut site = None;
         for link in chain {
             site = Some(intern(&mut self.sites, Site { caller: site, ..link }));
-            if self.sites.len() > MAX_SITES {
+            if self.earlier_sites + self.sites.len() > MAX_SITES {
                 return Err(too_large("different stack traces"));
             }
         }

@@ -91,3 +91,19 @@ fn cycles_deep_nests_and_endless_repeats_end_in_an_error() {
     let segment = dict(&[("address", &number), ("total_size", &number), ("blocks", &blocks)]);
     assert_refused(&[b"\x80\x02", &repeated(&segment, 1, 20_000)[..], b"."].concat(), "repeats");
 }
+
+#[test]
+fn events_and_frames_past_their_limits_are_refused_before_they_are_made() {
+    let snapshot = |events: &[u8], devices: usize| {
+        let traces = repeated(events, 1, devices);
+        [b"\x80\x02", &dict(&[("segments", b"]"), ("device_traces", &traces)])[..], b"."].concat()
+    };
+    let other = opcodes(&json!({ "action": "snapshot" }));
+    let error = Trace::from_any(&snapshot(&repeated(&other, 0, 300_000), 28)).unwrap_err();
+    assert!(error.kind() == ErrorKind::TooLarge && error.to_string().contains("too many events"));
+
+    let stack = repeated(&opcodes(&frames(&["deep.py:1:f"])[0]), 0, 16_385);
+    let [action, number] = [json!("oom"), json!(8)].map(|value| opcodes(&value));
+    let event = dict(&[("action", &action), ("size", &number), ("frames", &stack)]);
+    assert_refused(&snapshot(&[b"](", &event[..], b"e"].concat(), 1), "more than 16384 frames");
+}

@@ -159,3 +159,27 @@ fn stacks_give_the_users_line_the_role_and_who_needs_it() {
     );
     assert!(trace.to_string().contains("500 B      1 block   model.py:12 in forward"), "{trace}");
 }
+
+#[test]
+fn a_script_is_python_whatever_its_name() {
+    let native = [
+        "??:0:_start",
+        ":0:main",
+        "/src/Python/ceval.c:5020:_PyEval_EvalFrameDefault",
+        "/usr/include/c++/11/functional:420:_M_invoke",
+        "/env/lib/libtorch_cpu.so.2:4096:malloc",
+        "/env/bin/python3.12:4096:Py_RunMain",
+        "Linear:12:at::native::linear(at::Tensor)",
+    ];
+    let library = "/env/site-packages/trainer/loop.py:5:fit";
+    for (script, expected) in [
+        ("./train:7:<module>", "./train:7 in <module>"),
+        ("/work/bin/run.v2:7:forward", "/work/bin/run.v2:7 in forward"),
+        // A package's launcher is not the user's code.
+        ("/env/bin/trainer:8:<module>", "/env/site-packages/trainer/loop.py:5 in fit"),
+    ] {
+        let stack = [&native[..], &[MODULE, library, script], &native].concat();
+        let trace = read(&snapshot(&[segment(0, 0, 512, &[])], &[event("alloc", 0, 8, &stack)]));
+        assert_eq!(trace.holders(1)[0].site.as_ref().unwrap().to_string(), expected);
+    }
+}
