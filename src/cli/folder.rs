@@ -13,8 +13,10 @@ use std::io;
 use std::path::{Path, PathBuf};
 
 use tightrope::Result;
+use tightrope::io::Safetensors;
 
 use crate::hub::INDEX;
+use crate::recording::is_trace_or_report;
 use crate::{invalid, unwritable};
 
 const WRITING: &str = ".writing";
@@ -53,12 +55,14 @@ pub struct Folder {
 }
 
 impl Folder {
-    /// Fails if the folder holds anything, unless its files `may_be_replaced`.
+    /// Fails if the folder holds anything but traces and reports, unless its files `may_be_replaced`.
     pub fn claim(path: &Path, files: Vec<&'static str>, may_be_replaced: bool) -> Result<Self> {
         let failed = |error| unwritable(path, error);
         fs::create_dir_all(path).map_err(failed)?;
-        let is_work =
-            |entry: &fs::DirEntry| entry.file_name() != WRITING && entry.file_name() != LOCK;
+        let is_work = |entry: &fs::DirEntry| {
+            let name = entry.file_name();
+            name != WRITING && name != LOCK && !is_trace_or_report(&entry.path())
+        };
         if !may_be_replaced
             && fs::read_dir(path).map_err(failed)?.flatten().any(|entry| is_work(&entry))
         {
@@ -116,14 +120,8 @@ impl Folder {
 
     /// A save has one file of weights, and some servers would load a replaced model's shards too.
     fn remove_shards(&self) -> io::Result<()> {
-        let index = fs::read(self.path.join(INDEX)).unwrap_or_default();
-        let index: serde_json::Value = serde_json::from_slice(&index).unwrap_or_default();
-        let named = index["weight_map"].as_object().into_iter().flat_map(|map| map.values());
-        let is_shard =
-            |name: &&str| name.ends_with(".safetensors") && !name.contains(['/', '\\', ':']);
-        named
-            .filter_map(|name| name.as_str())
-            .filter(is_shard)
+        let names = Safetensors::shard_names(self.path.join(INDEX)).unwrap_or_default();
+        (names.iter().filter(|name| name.ends_with(".safetensors")))
             .try_for_each(|name| unless_absent(fs::remove_file(self.path.join(name))))
     }
 

@@ -86,6 +86,7 @@ impl Generate {
 
         let model = source.model(&device, Some(&source.base.weights(output)?), None, true)?;
         source.adapt(&model, output)?;
+        source.check_base(&model, output)?;
         model.eval();
 
         let started = Instant::now();
@@ -110,7 +111,7 @@ impl Generate {
             has_stopped = stops.contains(&token);
             output.stream(transcript.advance(&tokens, false)?)?;
         }
-        output.text(transcript.advance(&tokens, true)?)?;
+        output.stream(transcript.advance(&tokens, true)?).and_then(|()| output.stream("\n"))?;
 
         let (seconds, memory) = (started.elapsed().as_secs_f64(), device.memory());
         let new = &tokens[prompt.len()..];

@@ -1,32 +1,26 @@
 //! Finds a model's files: in a folder, in the Hugging Face cache, or by downloading them to it.
 
 use std::fmt;
-use std::io::Read;
 use std::path::{Path, PathBuf};
 
-use hf_hub::{HFClientSync, HFError};
+use tightrope::Result;
 use tightrope::io::Safetensors;
-use tightrope::{Error, ErrorKind, Result};
 
+use crate::download::Repository;
+use crate::json::read_config;
 use crate::output::Output;
-use crate::{folder, invalid, unreadable};
+use crate::{folder, invalid};
 
 pub const CONFIG: &str = "config.json";
 pub const WEIGHTS: &str = "model.safetensors";
 pub const INDEX: &str = "model.safetensors.index.json";
-
-/// Real configs are a few kilobytes, or a megabyte with a classifier's labels.
-const MAX_CONFIG_BYTES: u64 = 1 << 24;
 
 #[derive(Clone)]
 pub enum ModelFiles {
     Folder(PathBuf),
     /// A config under any name, with the other files beside it.
     Config(PathBuf),
-    Hub {
-        owner: String,
-        name: String,
-    },
+    Hub(Repository),
 }
 
 impl ModelFiles {
@@ -43,7 +37,9 @@ impl ModelFiles {
                 && part.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c))
         };
         match model.split_once('/').filter(|(owner, name)| is_name(owner) && is_name(name)) {
-            Some((owner, name)) => Ok(Self::Hub { owner: owner.into(), name: name.into() }),
+            Some((owner, name)) => {
+                Ok(Self::Hub(Repository { owner: owner.into(), name: name.into() }))
+            }
             None => Err(invalid(format!(
                 "the model `{model}` is neither a folder nor a Hugging Face ID such as distilbert/distilgpt2"
             ))),
@@ -55,7 +51,7 @@ impl ModelFiles {
         match self {
             Self::Folder(folder) => folder.canonicalize().ok(),
             Self::Config(config) => config.with_file_name(".").canonicalize().ok(),
-            Self::Hub { .. } => None,
+            Self::Hub(_) => None,
         }
     }
 
@@ -111,40 +107,19 @@ impl ModelFiles {
                 return Ok((file, path));
             }
         }
-        Err(invalid(format!("the model `{self}` has no {}", files.join(" and no "))))
+        let advice = match (files, self) {
+            ([CONFIG, ..], Self::Hub(_)) => "; check its name",
+            ([WEIGHTS, ..], _) => "; weights in another format need converting to safetensors",
+            _ => "",
+        };
+        Err(invalid(format!("the model `{self}` has no {}{advice}", files.join(" and no "))))
     }
 
     /// A file that the model may not have.
     pub fn optional(&self, file: &str, output: Output) -> Result<Option<PathBuf>> {
-        let Self::Hub { owner, name } = self else { return Ok(self.at_hand(file)) };
-        let failed = |cause: &dyn fmt::Display| {
-            let message = format!(
-                "cannot get {file} of {self} from Hugging Face: {cause}; check the name and the \
-                 connection, or give --model a folder"
-            );
-            Error::new(ErrorKind::Io, message)
-        };
-        // The cache comes first, so that a second run needs no network and gets the same weights.
-        match fetch(owner, name, file, true) {
-            Ok(path) => return Ok(Some(path)),
-            Err(HFError::EntryNotFound { .. }) => return Ok(None),
-            Err(_) => {}
-        }
-        if std::env::var("HF_HUB_OFFLINE")
-            .is_ok_and(|value| ["1", "true", "yes", "on"].contains(&&*value.to_lowercase()))
-        {
-            return Err(failed(&"it is not in the cache, and HF_HUB_OFFLINE is set"));
-        }
-        if file.ends_with(".safetensors") {
-            output.note(format_args!("downloading {file} of {self}"));
-        }
-        match fetch(owner, name, file, false) {
-            Ok(path) => Ok(Some(path)),
-            Err(HFError::EntryNotFound { .. }) => Ok(None),
-            Err(HFError::AuthRequired { .. }) => {
-                Err(failed(&"it does not exist, or needs HF_TOKEN"))
-            }
-            Err(other) => Err(failed(&other)),
+        match self {
+            Self::Hub(repository) => repository.get(file, output),
+            _ => Ok(self.at_hand(file)),
         }
     }
 
@@ -154,7 +129,7 @@ impl ModelFiles {
             Self::Folder(path) => folder::find(path, file),
             Self::Config(config) if file == CONFIG => Some(config.clone()),
             Self::Config(config) => folder::find(&config.with_file_name("."), file),
-            Self::Hub { owner, name } => fetch(owner, name, file, true).ok(),
+            Self::Hub(repository) => repository.cached(file).ok(),
         }
     }
 }
@@ -163,29 +138,7 @@ impl fmt::Display for ModelFiles {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Folder(path) | Self::Config(path) => path.display().fmt(f),
-            Self::Hub { owner, name } => write!(f, "{owner}/{name}"),
+            Self::Hub(repository) => repository.fmt(f),
         }
     }
-}
-
-fn fetch(owner: &str, name: &str, file: &str, only_cached: bool) -> Result<PathBuf, HFError> {
-    let repository = HFClientSync::new()?.model(owner, name);
-    repository.download_file().filename(file).local_files_only(only_cached).send()
-}
-
-/// A small JSON file's text, without a byte-order mark.
-pub fn read_config(path: &Path) -> Result<String> {
-    let mut text = String::new();
-    std::fs::File::open(path)
-        .and_then(|file| file.take(MAX_CONFIG_BYTES + 1).read_to_string(&mut text))
-        .map_err(|error| unreadable(path, error))?;
-    if text.len() as u64 > MAX_CONFIG_BYTES {
-        return Err(unreadable(path, "it is too large to be a config"));
-    }
-    Ok(text.trim_start_matches('\u{feff}').to_owned())
-}
-
-pub fn read_json<T: serde::de::DeserializeOwned>(path: &Path) -> Result<T> {
-    serde_json::from_str(&read_config(path)?)
-        .map_err(|error| invalid(format!("{} is malformed: {error}", path.display())))
 }

@@ -2,16 +2,21 @@
 
 mod bench;
 mod data;
+mod download;
 mod dry_run;
 mod finetune;
 mod folder;
 mod generate;
 mod hub;
+mod json;
 mod model;
 mod options;
 mod output;
+mod progress;
 mod recording;
+mod state;
 mod traces;
+mod weights;
 mod workloads;
 
 use std::process::ExitCode;

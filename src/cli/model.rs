@@ -1,21 +1,29 @@
 //! What `--model` names: a language model, or an adapter and the model that it adapts.
 
+use std::path::Path;
+
 use serde::Deserialize;
 use serde_json::Value;
 use tightrope::io::Safetensors;
 use tightrope::models::LanguageModel;
 use tightrope::nn::{Lora, Module};
-use tightrope::{DType, Device, Error, Result, Tensor};
+use tightrope::{Bytes, DType, Device, Error, Result, Tensor};
 use tokenizers::Tokenizer;
 
-use crate::hub::{self, CONFIG, ModelFiles};
+use crate::hub::{CONFIG, ModelFiles};
+use crate::json::{read_config, read_json, read_text};
 use crate::output::Output;
-use crate::{invalid, unreadable};
+use crate::state::State;
+use crate::{invalid, unreadable, weights};
 
 pub const ADAPTER_CONFIG: &str = "adapter_config.json";
 pub const ADAPTER_WEIGHTS: &str = "adapter_model.safetensors";
+pub const STATE: &str = "training_state.json";
 const TOKENIZER: &str = "tokenizer.json";
 const GENERATION_CONFIG: &str = "generation_config.json";
+
+/// The largest published ones are some 35 MiB.
+const MAX_TOKENIZER: Bytes = Bytes::mib(256);
 
 /// The files that a saved model takes over unchanged.
 pub const COMPANIONS: [&str; 7] = [
@@ -32,6 +40,8 @@ pub struct Source {
     pub base: ModelFiles,
     pub adapter: Option<ModelFiles>,
     pub config: Value,
+    /// Whether `--base` chose the base, rather than the adapter.
+    is_base_given: bool,
 }
 
 #[derive(Deserialize)]
@@ -42,6 +52,7 @@ struct AdapterConfig {
 impl Source {
     /// `base` replaces the model that an adapter's config names.
     pub fn open(files: ModelFiles, base: Option<&str>, output: Output) -> Result<Self> {
+        let is_base_given = base.is_some();
         let (base, adapter) = match files.at_hand(ADAPTER_CONFIG) {
             None if files.first_of(&[CONFIG, ADAPTER_CONFIG], output)?.0 == CONFIG => match base {
                 Some(_) => {
@@ -53,7 +64,7 @@ impl Source {
             },
             _ => (base.map_or_else(|| base_of(&files, output), ModelFiles::new)?, Some(files)),
         };
-        Ok(Self { config: hub::read_json(&base.path(CONFIG, output)?)?, base, adapter })
+        Ok(Self { config: read_json(&base.path(CONFIG, output)?)?, base, adapter, is_base_given })
     }
 
     /// The model without any adapter. Frozen weights keep their stored type. Without `weights`, the
@@ -94,10 +105,33 @@ impl Source {
         Lora::load(model, adapter.path(ADAPTER_CONFIG, output)?, &weights).map(Some)
     }
 
+    /// Fails if an adapter's base has changed since it was trained. Another base may be meant, so
+    /// `--base` gets a warning instead. Only an adapter that `finetune` saved knows its base.
+    pub fn check_base(&self, model: &LanguageModel, output: Output) -> Result<()> {
+        let Some(adapter) = &self.adapter else { return Ok(()) };
+        let Ok(Some(path)) = adapter.optional(STATE, output) else { return Ok(()) };
+        let trained_on = read_state(&path).map(|state| state.base_fingerprint);
+        let trained_on = trained_on.unwrap_or_else(|error| {
+            output.note(format_args!("warning: the adapter's base is not checked: {error}"));
+            None
+        });
+        if trained_on.is_none() || trained_on == Some(weights::fingerprint(model)?) {
+            return Ok(());
+        }
+        let problem = format!("`{}` is not the model that `{adapter}` was trained on", self.base);
+        if !self.is_base_given {
+            return Err(invalid(format!(
+                "{problem}; give --base that model, or this one to use it all the same"
+            )));
+        }
+        output.note(format_args!("warning: {problem}"));
+        Ok(())
+    }
+
     pub fn tokenizer(&self, output: Output) -> Result<Tokenizer> {
         let path = self.holder_of(TOKENIZER).path(TOKENIZER, output)?;
-        let mut tokenizer =
-            Tokenizer::from_file(&path).map_err(|error| unreadable(&path, error))?;
+        let mut tokenizer = Tokenizer::from_bytes(read_text(&path, MAX_TOKENIZER)?)
+            .map_err(|error| unreadable(&path, error))?;
         tokenizer.with_padding(None).with_truncation(None).map_err(untokenizable)?;
         Ok(tokenizer)
     }
@@ -133,7 +167,7 @@ impl Source {
     pub fn stop_tokens(&self, output: Output) -> Result<Vec<u32>> {
         let path = self.holder_of(GENERATION_CONFIG).optional(GENERATION_CONFIG, output);
         let generation: Value = match path {
-            Ok(Some(path)) => hub::read_json(&path)?,
+            Ok(Some(path)) => read_json(&path)?,
             // A cached model has to work offline, and its config names a stop too.
             Ok(None) | Err(_) => Value::Null,
         };
@@ -149,8 +183,13 @@ impl Source {
     }
 }
 
+pub fn read_state(path: &Path) -> Result<State> {
+    State::from_json(&read_config(path)?)
+        .map_err(|problem| invalid(format!("{} {problem}", path.display())))
+}
+
 fn base_of(adapter: &ModelFiles, output: Output) -> Result<ModelFiles> {
-    let config: AdapterConfig = hub::read_json(&adapter.path(ADAPTER_CONFIG, output)?)?;
+    let config: AdapterConfig = read_json(&adapter.path(ADAPTER_CONFIG, output)?)?;
     ModelFiles::new(&config.base_model_name_or_path).map_err(|error| {
         invalid(format!(
             "`{adapter}` is an adapter, and {error}; give --base the model that it adapts"

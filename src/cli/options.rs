@@ -5,12 +5,12 @@ use std::path::{Path, PathBuf};
 use std::str::FromStr;
 
 use clap::{Args, ValueEnum};
-use serde::{Deserialize, Serialize};
 use tightrope::{
     Bytes, DType, Device, DeviceBuilder, DeviceKind, Error, Offload, Result, autocast,
 };
 
 use crate::invalid;
+pub use crate::state::Precision;
 
 #[derive(Args)]
 pub struct DeviceOptions {
@@ -86,15 +86,6 @@ enum Tier {
     None,
     Host,
     Disk,
-}
-
-/// The type of activations and of the products between them. Sums and trained weights are always f32.
-#[derive(Clone, Copy, ValueEnum, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum Precision {
-    F32,
-    Bf16,
-    F16,
 }
 
 impl Precision {

@@ -13,7 +13,7 @@ pub struct Output {
 impl Output {
     /// Prints a result for people, unless JSON was asked for.
     pub fn text(self, line: impl Display) -> Result<()> {
-        if self.json { Ok(()) } else { print(line) }
+        if self.json { Ok(()) } else { print(printable(line)) }
     }
 
     /// Prints a result for programs, if JSON was asked for.
@@ -23,7 +23,7 @@ impl Output {
 
     /// Prints a line of a run's log: with the text for people, or else beside the JSON.
     pub fn log(self, line: impl Display) {
-        if self.json { self.note(line) } else { _ = print(line) }
+        if self.json { self.note(line) } else { _ = self.text(line) }
     }
 
     /// Prints more of the current line for people, at once.
@@ -36,8 +36,13 @@ impl Output {
     }
 
     pub fn note(self, line: impl Display) {
-        _ = writeln!(std::io::stderr(), "{line}");
+        _ = writeln!(std::io::stderr(), "{}", printable(line));
     }
+}
+
+/// Messages quote files, and those must not steer the terminal.
+fn printable(line: impl Display) -> String {
+    line.to_string().replace(|letter: char| letter.is_control() && letter != '\n', "\u{fffd}")
 }
 
 /// `println!` would panic on a closed pipe.

@@ -5,50 +5,20 @@
 
 use std::cell::RefCell;
 use std::io::{Read, Seek, SeekFrom, Write};
-use std::num::ParseIntError;
 use std::path::{Path, PathBuf};
 
-use serde::{Deserialize, Serialize};
 use tempfile::SpooledTempFile;
 use tightrope::{Device, Error, ErrorKind, Result, Tensor};
 
 use super::Order;
 use crate::invalid;
+use crate::state::Fingerprint;
 
 /// More tokens than fill this go to a temporary file.
 const MAX_BYTES_IN_MEMORY: usize = 1 << 22;
 
 /// The target that a loss leaves out.
 const IGNORED: i32 = -100;
-
-/// A 64-bit FNV-1a hash of words, by which a resumed run knows its data again.
-///
-/// It is stored in hexadecimal, because many JSON tools would round a number this long.
-#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
-#[serde(into = "String", try_from = "String")]
-pub struct Fingerprint(u64);
-
-impl From<Fingerprint> for String {
-    fn from(fingerprint: Fingerprint) -> Self {
-        format!("{:016x}", fingerprint.0)
-    }
-}
-
-impl TryFrom<String> for Fingerprint {
-    type Error = ParseIntError;
-
-    fn try_from(digits: String) -> Result<Self, ParseIntError> {
-        u64::from_str_radix(&digits, 16).map(Self)
-    }
-}
-
-impl Fingerprint {
-    pub const EMPTY: Self = Self(0xCBF2_9CE4_8422_2325);
-
-    pub fn and(self, word: u32) -> Self {
-        Self((self.0 ^ u64::from(word)).wrapping_mul(0x100_0000_01B3))
-    }
-}
 
 pub struct Corpus {
     path: PathBuf,

@@ -7,8 +7,8 @@ use std::path::{Path, PathBuf};
 
 use tightrope::{Error, Result};
 
-use super::progress::Progress;
 use crate::output::Output;
+use crate::progress::Progress;
 use crate::{invalid, unreadable};
 
 const PIECE_BYTES: u64 = 1 << 16;
@@ -86,7 +86,7 @@ impl Text {
             last: None,
             line_ends: 0,
             has_ended: false,
-            progress: Progress::new(path.display().to_string(), total, output),
+            progress: Progress::new(format!("tokenizing {}", path.display()), total, output),
         };
         text.read()?;
         if let Some((_, kind)) = NOT_TEXT.iter().find(|(start, _)| text.bytes.starts_with(start)) {

@@ -4,20 +4,19 @@ mod corpus;
 mod decode;
 mod encode;
 mod order;
-mod progress;
 mod records;
 
 use std::path::Path;
 
-pub use corpus::{Batch, Corpus, Fingerprint};
+pub use corpus::{Batch, Corpus};
 use decode::Text;
 pub use encode::Vocabulary;
 use encode::{Encoder, Summary};
 pub use order::Order;
-pub use records::Format;
 use tightrope::Result;
 
 use crate::output::Output;
+use crate::state::Format;
 
 /// How files become tokens.
 pub struct Reader<'a> {
@@ -25,6 +24,8 @@ pub struct Reader<'a> {
     pub format: Format,
     /// The field that holds the text in JSON Lines.
     pub field: &'a str,
+    /// Whether the user has named it, and so expects JSON Lines.
+    pub is_field_given: bool,
     /// The model's longest sequence.
     pub context: usize,
     /// Where tokens go that are too many to keep in memory.
@@ -39,7 +40,16 @@ impl Reader<'_> {
         let mut encoder = Encoder::new(&self.vocabulary, self.context, &mut corpus);
         match self.format.resolve(&text)? {
             Format::Jsonl => records::read_json_lines(&mut text, self.field, &mut encoder)?,
-            _ => records::read_plain(&mut text, &mut encoder)?,
+            _ => {
+                if self.is_field_given {
+                    self.output.note(format_args!(
+                        "note: {} is read as plain text, so --field does not apply to it; for \
+                         JSON Lines, give --format jsonl",
+                        path.display()
+                    ));
+                }
+                records::read_plain(&mut text, &mut encoder)?;
+            }
         }
         let Summary { long_records, first_long } = encoder.finish()?;
         corpus.lines = text.finish();

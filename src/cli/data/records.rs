@@ -2,27 +2,19 @@
 
 use std::fmt;
 
-use clap::ValueEnum;
 use serde::de::{Deserialize, Deserializer, IgnoredAny, MapAccess, Visitor};
 use serde_json::Value;
 use tightrope::{Bytes, Result};
 
 use super::decode::Text;
 use super::encode::Encoder;
+use crate::state::Format;
 
 /// A record is parsed whole, so this bounds the memory that it takes.
 const MAX_LINE: Bytes = Bytes::mib(64);
 
 /// A longer run of white space is kept even at an end of the text, so that it is never all in memory.
 const MAX_HELD_BYTES: usize = 1 << 20;
-
-#[derive(Clone, Copy, Debug, PartialEq, ValueEnum, serde::Serialize, serde::Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum Format {
-    Auto,
-    Text,
-    Jsonl,
-}
 
 impl Format {
     /// Settles `Auto` by the file's extension and its first line, which have to agree.

@@ -48,11 +48,14 @@ impl AdapterOptions {
             targets.iter().all(|target| saved.targets.iter().any(|path| names(target, path)))
                 && saved.targets.iter().all(|path| targets.iter().any(|target| names(target, path)))
         });
+        // A long fraction may come back from JSON with another last bit.
+        let differs =
+            |given: Option<f64>, saved: f64| given.is_some_and(|x| x as f32 != saved as f32);
         let difference = if rank != saved.rank {
             format!("--lora {}", saved.rank)
-        } else if self.lora_alpha.is_some_and(|alpha| alpha != saved.alpha) {
+        } else if differs(self.lora_alpha, saved.alpha) {
             format!("--lora-alpha {}", saved.alpha)
-        } else if self.lora_dropout.is_some_and(|dropout| dropout != saved.dropout) {
+        } else if differs(self.lora_dropout, saved.dropout) {
             format!("--lora-dropout {}", saved.dropout)
         } else if !has_targets {
             "other --lora-targets".into()

@@ -10,8 +10,7 @@ use tightrope::{Device, Result};
 use super::Finetune;
 use super::interrupt::Interrupt;
 use super::run::Run;
-use super::saves::{Saved, Saver, State};
-use super::settings::Settings;
+use super::saves::{Saved, Saver};
 use super::trainee::Trainee;
 use crate::data::{Corpus, Reader, Vocabulary};
 use crate::dry_run::StepPlan;
@@ -19,6 +18,8 @@ use crate::folder::{Folder, is_same};
 use crate::hub::ModelFiles;
 use crate::model::Source;
 use crate::output::Output;
+use crate::state::{Settings, State};
+use crate::weights::{fingerprint, first_not_finite};
 use crate::{invalid, unreadable};
 
 const DEFAULT_MODEL: &str = "distilbert/distilgpt2";
@@ -156,6 +157,7 @@ impl<'a> Job<'a> {
             vocabulary: Vocabulary::new(source.tokenizer(*output)?, outline.vocab_size(), end)?,
             format: settings.format,
             field: &settings.field,
+            is_field_given: options.given.field.is_some(),
             context: outline.context(),
             scratch: &options.device.scratch_directory(),
             output: *output,
@@ -199,12 +201,32 @@ impl<'a> Job<'a> {
         let Data { corpus, held_out } = data.map_or_else(|| self.read_data(), Ok)?;
         let one_pass = corpus.batches_per_epoch(self.settings.shape()) / self.settings.accumulate;
         self.settings.steps.get_or_insert(NonZeroU64::new(one_pass).unwrap_or(NonZeroU64::MIN));
+        let (warmup, total) = (self.settings.warmup, self.settings.total_steps());
+        if warmup >= total {
+            output.note(format_args!(
+                "note: --warmup {warmup} outlasts the run's {total} steps, so the rate reaches only \
+                 {:.0}% of --lr",
+                (100.0 * self.settings.schedule().factor(total - 1)).floor()
+            ));
+        }
         let saver = folder.map(|folder| Saver::new(folder, &self.source, output)).transpose()?;
         let weights = weights.map_or_else(|| self.source.base.weights(output), Ok)?;
         let trainee = self.trainee(Some(&weights))?;
+        if self.saved.is_none() {
+            self.source.check_base(&trainee.model, output)?;
+        }
+        // Every save would refuse it, and the first may be days away.
+        if saver.is_some()
+            && trainee.adapter.is_none()
+            && let Some(name) = first_not_finite(&trainee.model)?
+        {
+            let base = &self.source.base;
+            return Err(invalid(format!("the weight `{name}` of `{base}` is not finite")));
+        }
 
-        let (Self { source, saved, settings, .. }, base_fingerprint) =
-            (self, trainee.base_fingerprint()?);
+        let Self { source, saved, settings, .. } = self;
+        let base_fingerprint =
+            trainee.adapter.as_ref().map(|_| fingerprint(&trainee.model)).transpose()?;
         let state = match saved {
             Some(Saved { state, .. }) if state.base_fingerprint != base_fingerprint => {
                 return Err(invalid(format!(

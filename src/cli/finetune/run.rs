@@ -7,11 +7,13 @@ use serde_json::json;
 use tightrope::{Bytes, ErrorKind, Result};
 
 use super::interrupt::Interrupt;
-use super::saves::{Saver, State};
+use super::saves::Saver;
 use super::trainee::Trainee;
 use crate::data::Corpus;
 use crate::invalid;
 use crate::output::Output;
+use crate::state::State;
+use crate::weights::first_not_finite;
 
 pub struct Run {
     pub trainee: Trainee,
@@ -26,7 +28,7 @@ pub struct Run {
 impl Run {
     /// Returns the signal that stopped it early, if one did.
     pub fn train(mut self) -> Result<Option<u8>> {
-        self.evaluate()?;
+        self.evaluate()??;
         if self.saver.is_some() {
             self.interrupt.catch(self.output)?;
         }
@@ -35,10 +37,10 @@ impl Run {
             let State { step, settings, .. } = &self.state;
             let is_due = |every: Option<NonZeroU64>| every.is_some_and(|every| *step % every == 0);
             let is_last = *step >= settings.total_steps();
-            let is_saved = (is_last || is_due(settings.save_every)) && self.save(is_last)?;
             if printed.is_ok() && (is_last || is_due(settings.eval_every)) {
-                printed = self.evaluate();
+                printed = self.evaluate()?;
             }
+            let is_saved = (is_last || is_due(settings.save_every)) && self.save(is_last)?;
             if is_last {
                 return printed.map(|()| None);
             }
@@ -91,12 +93,33 @@ impl Run {
         }))))
     }
 
-    fn evaluate(&self) -> Result<()> {
-        let Some(held_out) = &self.held_out else { return Ok(()) };
+    /// Reports the held-out loss. The outer error is a loss that is not finite, and forbids a save.
+    fn evaluate(&self) -> Result<Result<()>> {
+        let (loss, tokens) = match self.held_out_loss() {
+            Ok(Some(measured)) => measured,
+            other => return Ok(other.map(drop)),
+        };
+        let step = self.state.step;
+        if !loss.is_finite() {
+            return Err(invalid(format!(
+                "the held-out loss after step {step} is {loss}; lower --lr, or check the weights"
+            )));
+        }
+        let text = self.output.text(format_args!(
+            "held-out loss {loss:.4} (perplexity {:.2}) on {tokens} tokens, after step {step}",
+            loss.exp()
+        ));
+        let record = json!({ "eval_loss": loss, "eval_tokens": tokens, "after_step": step });
+        Ok(text.and(self.output.record(record)))
+    }
+
+    /// The mean loss and its count of tokens, unless there is no held-out text or a signal comes.
+    fn held_out_loss(&self) -> Result<Option<(f64, usize)>> {
+        let Some(held_out) = &self.held_out else { return Ok(None) };
         let (mut sum, mut tokens) = (0.0, 0);
         for batch in held_out.cover(&self.trainee.device, self.state.settings.shape()) {
             if self.interrupt.signal().is_some() {
-                return Ok(());
+                return Ok(None);
             }
             let batch = batch?;
             sum += f64::from(self.trainee.evaluate(&batch)?) * batch.tokens as f64;
@@ -104,12 +127,7 @@ impl Run {
         }
         // Its arena would count toward the next step's peak.
         self.trainee.device.release_cache();
-        let (loss, step) = (sum / tokens as f64, self.state.step);
-        self.output.text(format_args!(
-            "held-out loss {loss:.4} (perplexity {:.2}) on {tokens} tokens, after step {step}",
-            loss.exp()
-        ))?;
-        self.output.record(json!({ "eval_loss": loss, "eval_tokens": tokens, "after_step": step }))
+        Ok(Some((sum / tokens as f64, tokens)))
     }
 
     /// Returns whether it saved. With more steps to come, a full disk is only a warning: there may be
@@ -134,6 +152,11 @@ impl Run {
     /// A step's loss comes before its update, so only another pass shows that the update did no harm.
     fn check_weights(&self) -> Result<()> {
         let (State { step, batches, settings, .. }, device) = (&self.state, &self.trainee.device);
+        if let Some(name) = first_not_finite(&self.trainee.model)? {
+            return Err(invalid(format!(
+                "`{name}` is not finite after step {step}, so that step is not saved; lower --lr"
+            )));
+        }
         let row =
             self.corpus.batch(device, [1, settings.shape()[1]], settings.order(), *batches)?;
         let loss = self.trainee.evaluate(&row);

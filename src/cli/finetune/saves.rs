@@ -2,47 +2,20 @@
 
 use std::path::{Path, PathBuf};
 
-use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use tightrope::Result;
 use tightrope::io::Safetensors;
 
-use super::settings::Settings;
 use super::trainee::Trainee;
-use crate::data::Fingerprint;
 use crate::folder::{self, Folder};
-use crate::hub::{self, CONFIG, INDEX, WEIGHTS};
+use crate::hub::{CONFIG, INDEX, WEIGHTS};
 use crate::invalid;
-use crate::model::{ADAPTER_CONFIG, ADAPTER_WEIGHTS, COMPANIONS, Source};
+use crate::model::{ADAPTER_CONFIG, ADAPTER_WEIGHTS, COMPANIONS, STATE, Source, read_state};
 use crate::output::Output;
+use crate::state::State;
 
-const STATE: &str = "training_state.json";
 /// It is in safetensors format, but some servers take every file with that extension for weights.
 const OPTIMIZER: &str = "optimizer.state";
-const FORMAT: &str = "tightrope-training";
-const VERSION: u64 = 1;
-
-#[derive(Clone, Serialize, Deserialize)]
-pub struct State {
-    /// The `--model` from which the run began.
-    pub model: String,
-    /// The steps that are done.
-    pub step: u64,
-    /// The batches that they took.
-    pub batches: u64,
-    pub text_fingerprint: Fingerprint,
-    /// That of the frozen model under an adapter.
-    pub base_fingerprint: Option<Fingerprint>,
-    pub settings: Settings,
-}
-
-#[derive(Serialize)]
-struct Versioned<'a> {
-    format: &'a str,
-    version: u64,
-    #[serde(flatten)]
-    state: &'a State,
-}
 
 /// A run's last complete save.
 pub struct Saved {
@@ -61,27 +34,7 @@ impl Saved {
                 ))
             })
         };
-        let path = find(STATE)?;
-        let wrong = |problem: String| invalid(format!("{} {problem}", path.display()));
-        let stored: Value = hub::read_json(&path)?;
-        if stored["format"] != FORMAT {
-            return Err(wrong("is not tightrope's training state".into()));
-        }
-        if stored["version"] != VERSION {
-            let version = &stored["version"];
-            return Err(wrong(format!(
-                "is of version {version}, and this tightrope reads version {VERSION}"
-            )));
-        }
-        let state =
-            State::deserialize(stored).map_err(|error| wrong(format!("is malformed: {error}")))?;
-        if !(state.step..u64::MAX / 2).contains(&state.batches) {
-            return Err(wrong(format!(
-                "is malformed: {} steps cannot take {} batches",
-                state.step, state.batches
-            )));
-        }
-        Ok(Self { state, optimizer: find(OPTIMIZER)? })
+        Ok(Self { state: read_state(&find(STATE)?)?, optimizer: find(OPTIMIZER)? })
     }
 }
 
@@ -117,19 +70,15 @@ impl Saver {
                 Some(adapter) => adapter.save(folder, &self.base_name)?,
                 None => {
                     Safetensors::save_module(folder.join(WEIGHTS), &trainee.model)?;
-                    write_json(&folder.join(CONFIG), &self.config)?;
+                    let config = format!("{:#}\n", self.config);
+                    folder::write_file(&folder.join(CONFIG), config.as_bytes())?;
                 }
             }
             for (name, contents) in &self.companions {
                 folder::write_file(&folder.join(name), contents)?;
             }
             trainee.optimizer.save(folder.join(OPTIMIZER))?;
-            write_json(&folder.join(STATE), &Versioned { format: FORMAT, version: VERSION, state })
+            folder::write_file(&folder.join(STATE), state.to_json().as_bytes())
         })
     }
-}
-
-fn write_json(path: &Path, value: &impl Serialize) -> Result<()> {
-    let text = serde_json::to_string_pretty(value).expect("its keys are strings") + "\n";
-    folder::write_file(path, text.as_bytes())
 }

@@ -1,16 +1,15 @@
-//! The settings of a run: as given on the command line, and as settled and saved.
+//! The settings of a run: as given on the command line, and as settled.
 
 use std::num::{NonZeroU64, NonZeroUsize};
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
-use clap::{Args, ValueEnum};
-use serde::{Deserialize, Serialize, Serializer};
+use clap::Args;
 use tightrope::Result;
 use tightrope::optim::Schedule;
 
-use crate::data::{Format, Order};
-use crate::invalid;
-use crate::options::{self, Precision};
+use crate::data::Order;
+use crate::state::{Decay, Format, Precision, Settings};
+use crate::{invalid, options};
 
 const DEFAULT_SEQ: usize = 512;
 
@@ -27,7 +26,7 @@ pub struct Given {
 
     /// The field that holds the text in JSON Lines [default: text]
     #[arg(long, value_name = "NAME")]
-    field: Option<String>,
+    pub field: Option<String>,
 
     /// Held-out data, whose loss is reported before and after training
     #[arg(long, value_name = "FILE")]
@@ -92,49 +91,6 @@ pub struct Given {
     /// Take the text in order
     #[arg(long)]
     no_shuffle: bool,
-}
-
-#[derive(Clone, Copy, ValueEnum, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-enum Decay {
-    Constant,
-    Linear,
-    Cosine,
-}
-
-/// Part of the saved state: a change here needs a new version of that.
-#[derive(Clone, Serialize, Deserialize)]
-pub struct Settings {
-    #[serde(serialize_with = "lasting_path")]
-    pub text: Option<PathBuf>,
-    pub format: Format,
-    pub field: String,
-    #[serde(serialize_with = "lasting_path")]
-    pub eval: Option<PathBuf>,
-    pub eval_every: Option<NonZeroU64>,
-    pub save_every: Option<NonZeroU64>,
-    batch: NonZeroUsize,
-    seq: NonZeroUsize,
-    /// Unknown until the text has been counted.
-    pub steps: Option<NonZeroU64>,
-    pub accumulate: NonZeroU64,
-    pub lr: f64,
-    schedule: Decay,
-    warmup: u64,
-    pub weight_decay: f64,
-    pub clip: Option<f64>,
-    pub dropout: Option<f64>,
-    pub precision: Precision,
-    pub seed: u64,
-    shuffle: bool,
-}
-
-/// Absolute, so that a run resumes from any directory. A name that is not Unicode must not fail a
-/// save, so it is kept roughly and has to be given again.
-fn lasting_path<S: Serializer>(path: &Option<PathBuf>, serializer: S) -> Result<S::Ok, S::Error> {
-    let lasting =
-        |path: &Path| std::path::absolute(path).unwrap_or(path.to_owned()).display().to_string();
-    path.as_deref().map(lasting).serialize(serializer)
 }
 
 impl Given {
@@ -249,19 +205,6 @@ impl Settings {
         }
         if self.eval_every.is_some() && self.eval.is_none() {
             return Err(invalid("--eval-every needs --eval FILE".into()));
-        }
-        // These may come from a file, which the command line's parsers have not seen.
-        type Parser = fn(&str) -> Result<f64, &'static str>;
-        let numbers: [(&str, Option<f64>, Parser); 4] = [
-            ("lr", Some(self.lr), options::rate),
-            ("weight_decay", Some(self.weight_decay), options::rate),
-            ("clip", self.clip, options::norm),
-            ("dropout", self.dropout, options::probability),
-        ];
-        for (name, number, parse) in numbers {
-            if let Some(Err(problem)) = number.map(|number| parse(&number.to_string())) {
-                return Err(invalid(format!("the saved `{name}` is wrong: {problem}")));
-            }
         }
         Ok(())
     }

@@ -5,10 +5,9 @@ use tightrope::nn::{Lora, Module};
 use tightrope::optim::AdamW;
 use tightrope::{Device, Result, Tensor};
 
-use super::settings::Settings;
-use crate::data::{Batch, Fingerprint};
+use crate::data::Batch;
 use crate::dry_run::StepPlan;
-use crate::options::Precision;
+use crate::state::{Precision, Settings};
 
 pub struct Trainee {
     pub device: Device,
@@ -56,19 +55,6 @@ impl Trainee {
             let counted = params.iter().filter(|param| param.is_trainable() || !only_trained);
             counted.map(|param| param.tensor().numel()).sum()
         })
-    }
-
-    /// Tells the frozen models under adapters apart by their norms and biases, which are quick to read.
-    pub fn base_fingerprint(&self) -> Result<Option<Fingerprint>> {
-        let mut fingerprint = Fingerprint::EMPTY;
-        let frozen = self.model.params().into_iter().filter(|param| !param.is_trainable());
-        for vector in frozen.map(|param| param.tensor()).filter(|tensor| tensor.rank() == 1) {
-            vector.read_bytes(|piece| {
-                fingerprint = piece.iter().fold(fingerprint, |sum, &byte| sum.and(byte.into()));
-                Ok(())
-            })?;
-        }
-        Ok(self.adapter.as_ref().map(|_| fingerprint))
     }
 
     pub fn plan(&self, shape: [usize; 2]) -> Result<StepPlan> {

@@ -60,11 +60,7 @@ impl Inspect {
             _ => return Err(invalid(format!("choose one of {names} with --device to export it"))),
         }
         for (position, trace) in traces.iter().enumerate() {
-            // Names come from the file, and must not steer the terminal.
-            let summary = trace
-                .to_string()
-                .replace(|letter: char| letter.is_control() && letter != '\n', "\u{fffd}");
-            output.text(format_args!("{}{summary}", if position > 0 { "\n" } else { "" }))?;
+            output.text(format_args!("{}{trace}", if position > 0 { "\n" } else { "" }))?;
         }
         let devices: Vec<Figures> = traces.iter().map(Figures::of).collect();
         let total =

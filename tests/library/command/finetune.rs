@@ -191,6 +191,33 @@ fn bad_input_exits_with_a_message_that_names_the_cause() {
 }
 
 #[test]
+fn options_that_cannot_take_effect_get_a_note() {
+    let lab = Lab::new(GPT2);
+    lab.finetune("--field body").fails(0, "text is read as plain text, so --field does not apply");
+    lab.finetune("--warmup 8").fails(0, "outlasts the run's 3 steps, so the rate reaches only 25%");
+    assert_eq!(lab.finetune("--warmup 2").succeeds().stderr, "");
+}
+
+#[test]
+fn a_models_files_may_have_a_byte_order_mark_and_never_steer_the_terminal() {
+    let lab = Lab::new(GPT2);
+    let expected = lab.losses("--steps 1");
+    for file in ["model/config.json", "model/tokenizer.json"] {
+        lab.write(file, ["\u{feff}".as_bytes(), &lab.read(file)].concat());
+    }
+    assert_eq!(lab.losses("--steps 1"), expected);
+    for (contents, cause) in [
+        (GPT2.encode_utf16().flat_map(u16::to_le_bytes).collect(), "save it as UTF-8"),
+        (vec![b' '; (4 << 20) + 1], "at most 4 MiB"),
+        (vec![b'['; 1000], "recursion limit"),
+        (br#"{"model_type": "llama", "rope_scaling": {"\u001b[2J": 1}}"#.into(), "`\u{fffd}[2J`"),
+    ] {
+        lab.write("model/config.json", contents);
+        lab.finetune("").fails(1, cause);
+    }
+}
+
+#[test]
 fn mixed_precision_trains_nearly_as_f32_does() {
     for (config, options) in [(GPT2, ""), (LLAMA, ""), (LLAMA, "--lora 2")] {
         let lab = Lab::new(config);

@@ -92,6 +92,19 @@ impl Lab {
         names
     }
 
+    /// Changes one tensor in the model's file.
+    pub fn alter(&self, name: &str, change: impl Fn(Tensor) -> Tensor) {
+        let path = self.path("model/model.safetensors");
+        let file = Safetensors::open(&path).unwrap();
+        assert!(file.contains(name));
+        let tensors = file.names().into_iter().map(|own| {
+            let tensor = file.tensor(&self.device, &own).unwrap();
+            let tensor = if own == name { change(tensor) } else { tensor };
+            (own, tensor)
+        });
+        Safetensors::save(&path, tensors, &[]).unwrap();
+    }
+
     pub fn run(&self, arguments: &str) -> Run {
         tightrope(self.directory.path(), arguments)
     }

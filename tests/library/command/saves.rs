@@ -5,7 +5,7 @@ use std::process::{Child, Stdio};
 use std::time::Duration;
 
 use serde_json::json;
-use tightrope::DeviceKind;
+use tightrope::{DType, DeviceKind, Tensor};
 
 use super::command;
 use super::lab::{GPT2, LLAMA, Lab};
@@ -139,10 +139,10 @@ fn a_resume_that_would_not_continue_the_run_is_refused() {
 
     let state = String::from_utf8(lab.read("out/training_state.json")).unwrap();
     for (from, to, cause) in [
-        ("\"version\": 1", "\"version\": 2", "is of version 2"),
+        ("\"version\": 1", "\"version\": 9", "has version 9, and this tightrope reads up to"),
         ("tightrope-training", "other", "is not tightrope's"),
         ("\"batch\": 4", "\"batch\": 0", "malformed"),
-        ("\"clip\": null", "\"clip\": -1", "the saved `clip` is wrong"),
+        ("\"clip\": null", "\"clip\": -1", "`clip` cannot be -1"),
         ("\"step\": 2", "\"step\": 1", "it is of step 2"),
     ] {
         lab.write("out/training_state.json", state.replace(from, to));
@@ -254,10 +254,88 @@ fn traces_replace_only_traces_and_a_save_removes_the_shards_that_it_replaces() {
         lab.finetune("--dry-run --trace plan.json --report plan.html").succeeds();
     }
     let index = r#"{"weight_map": {"a": "old-1.safetensors", "b": "../other.safetensors"}}"#;
-    lab.write("$(out)/model.safetensors.index.json", index);
     let files = ["$(out)/old-1.safetensors", "other.safetensors"];
     files.iter().for_each(|file| lab.write(file, "weights"));
     lab.finetune("--steps 1 --out $(out)").fails(1, "--resume '$(out)'");
-    lab.finetune("--steps 1 --out $(out) --overwrite").succeeds();
-    assert_eq!(files.map(|file| lab.path(file).exists()), [false, true]);
+    for (index, kept) in [(index, [true, true]), (&index.replace("../", ""), [false, true])] {
+        lab.write("$(out)/model.safetensors.index.json", index);
+        lab.finetune("--steps 1 --out $(out) --overwrite").succeeds();
+        assert_eq!(files.map(|file| lab.path(file).exists()), kept);
+    }
+}
+
+#[test]
+fn a_report_may_go_inside_an_out_that_does_not_exist_yet() {
+    let lab = Lab::new(GPT2);
+    let options = "--steps 1 --out runs/a --report runs/a/report.html";
+    lab.finetune(&format!("{options} --dry-run")).succeeds();
+    lab.finetune(&format!("{options} --trace runs/a/traces/1.json")).succeeds();
+    assert_eq!(lab.list("runs/a").len(), SAVED.len() + 2);
+    assert!(lab.read("runs/a/report.html").starts_with(b"<!doctype html>"));
+
+    lab.finetune("--report text/report.html").fails(2, "cannot write text/report.html");
+    lab.finetune("--steps 1 --out b --trace b/config.json").fails(1, "is not a trace or a report");
+    assert_eq!(lab.json("b/config.json")["model_type"], "gpt2");
+}
+
+#[test]
+fn nothing_that_is_not_finite_replaces_a_save() {
+    let lab = Lab::new(LLAMA);
+    lab.losses("--out out --steps 1");
+    lab.losses("--out good --steps 1");
+    // The text has no token 13, so no training loss shows what is in its embedding.
+    let set_row = |value: f32| {
+        lab.alter("model.embed_tokens.weight", |table| {
+            let row = Tensor::arange(&lab.device, 0..16).eq(13).unsqueeze(1);
+            table.cast(DType::F32).masked_fill(&row, value)
+        });
+    };
+    let refused = |options: &str, cause: &str| {
+        lab.finetune(&format!("--out out --overwrite --save-every 1 {options}")).fails(1, cause);
+        assert_same_save(&lab, "good", "out");
+    };
+    let diverging = "--lr 1e30 --weight-decay 1e30";
+    refused(diverging, "is not saved");
+    refused(&format!("{diverging} --lora 2"), "is not saved");
+    refused(
+        &format!("{diverging} --eval text --eval-every 1"),
+        "held-out loss after step 1 is NaN",
+    );
+    // Weight decay multiplies every weight by -2.
+    set_row(f32::MAX);
+    refused(
+        "--lr 0.01 --weight-decay 300",
+        "`model.embed_tokens.weight` is not finite after step 1",
+    );
+    set_row(f32::NAN);
+    refused("", "the weight `model.embed_tokens.weight` of `model` is not finite");
+    lab.write("held", "12😀34");
+    refused("--lora 2 --eval held", "the held-out loss after step 0 is NaN");
+    lab.alter("lm_head.weight", |weight| weight * f32::INFINITY);
+    refused("--lora 2", "the loss of step 1 is NaN");
+}
+
+#[test]
+fn an_adapter_notices_a_base_that_changed() {
+    let (lab, matrix) = (Lab::new(LLAMA), "model.layers.1.self_attn.v_proj.weight");
+    lab.losses("--out adapter --steps 1 --lora 2");
+    let generate = "generate --device cpu --json --prompt 1 --model adapter";
+    let finetune = "finetune --device cpu --json --text text --steps 1 --model adapter";
+    lab.alter(matrix, |weight| weight.cast(DType::F32));
+    assert_eq!(lab.run(generate).succeeds().stderr, "", "a wider type changes no value");
+
+    // As merging an adapter does, this leaves the norms alone.
+    lab.alter(matrix, |weight| weight + 1e-3);
+    let problem = "is not the model that `adapter` was trained on";
+    for command in [generate, finetune] {
+        lab.run(command).fails(1, &format!("{problem}; give --base"));
+        lab.run(&format!("{command} --base model"))
+            .fails(0, &format!("warning: `model` {problem}"));
+    }
+    lab.finetune("--resume adapter --steps 2").fails(1, "is not the model");
+
+    lab.write("adapter/training_state.json", "{}");
+    lab.run(generate).fails(0, "warning: the adapter's base is not checked");
+    std::fs::remove_file(lab.path("adapter/training_state.json")).unwrap();
+    assert_eq!(lab.run(generate).succeeds().stderr, "");
 }

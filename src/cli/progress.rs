@@ -1,4 +1,4 @@
-//! Says how far a long read has come.
+//! Says how far a long read or download has come.
 
 use std::time::{Duration, Instant};
 
@@ -11,7 +11,7 @@ const FIRST_WAIT: Duration = Duration::from_secs(1);
 const LONGEST_WAIT: Duration = Duration::from_secs(15);
 
 pub struct Progress {
-    name: String,
+    activity: String,
     /// A pipe has none.
     total: Option<u64>,
     done: u64,
@@ -21,12 +21,16 @@ pub struct Progress {
 }
 
 impl Progress {
-    pub fn new(name: String, total: Option<u64>, output: Output) -> Self {
-        Self { name, total, done: 0, reported: Instant::now(), wait: FIRST_WAIT, output }
+    pub fn new(activity: String, total: Option<u64>, output: Output) -> Self {
+        Self { activity, total, done: 0, reported: Instant::now(), wait: FIRST_WAIT, output }
     }
 
     pub fn advance(&mut self, bytes: usize) {
-        self.done += bytes as u64;
+        self.reach(self.done + bytes as u64);
+    }
+
+    pub fn reach(&mut self, done: u64) {
+        self.done = done;
         if self.reported.elapsed() >= self.wait {
             (self.reported, self.wait) = (Instant::now(), LONGEST_WAIT.min(2 * self.wait));
             self.output.note(self.line());
@@ -36,7 +40,7 @@ impl Progress {
     fn line(&self) -> String {
         let share = |total| format!(" of {} ({}%)", Bytes::new(total), 100 * self.done / total);
         let share = self.total.filter(|&total| total > 0).map_or(String::new(), share);
-        format!("tokenizing {}: {}{share}", self.name, Bytes::new(self.done))
+        format!("{}: {}{share}", self.activity, Bytes::new(self.done))
     }
 }
 
@@ -49,7 +53,7 @@ mod tests {
         for (total, line) in
             [(Some(4096), "tokenizing a: 1 KiB of 4 KiB (25%)"), (None, "tokenizing a: 1 KiB")]
         {
-            let mut progress = Progress::new("a".into(), total, Output { json: false });
+            let mut progress = Progress::new("tokenizing a".into(), total, Output { json: false });
             progress.advance(1024);
             assert_eq!(progress.line(), line);
         }

@@ -1,0 +1,37 @@
+//! Reads the JSON files of a model's folder, as editors save them and in bounded memory.
+
+use std::io::Read;
+use std::path::Path;
+
+use tightrope::{Bytes, Result};
+
+use crate::{invalid, unreadable};
+
+/// Real configs are a few kilobytes, or under two megabytes with a classifier's labels.
+const MAX_CONFIG: Bytes = Bytes::mib(4);
+
+/// A file's text, without a byte-order mark.
+pub fn read_text(path: &Path, limit: Bytes) -> Result<String> {
+    let mut bytes = Vec::new();
+    std::fs::File::open(path)
+        .and_then(|file| file.take(limit.get() + 1).read_to_end(&mut bytes))
+        .map_err(|error| unreadable(path, error))?;
+    if bytes.len() as u64 > limit.get() {
+        return Err(unreadable(path, format_args!("it is too large: it may be at most {limit}")));
+    }
+    if bytes.starts_with("\u{feff}".as_bytes()) {
+        bytes.drain(..'\u{feff}'.len_utf8());
+    }
+    // UTF-16 without a mark may pass for UTF-8, but no JSON has a zero byte.
+    let text = String::from_utf8(bytes).ok().filter(|text| !text.contains('\0'));
+    text.ok_or_else(|| unreadable(path, "it is not UTF-8 text; save it as UTF-8"))
+}
+
+pub fn read_config(path: &Path) -> Result<String> {
+    read_text(path, MAX_CONFIG)
+}
+
+pub fn read_json<T: serde::de::DeserializeOwned>(path: &Path) -> Result<T> {
+    serde_json::from_str(&read_config(path)?)
+        .map_err(|error| invalid(format!("{} is malformed: {error}", path.display())))
+}

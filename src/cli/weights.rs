@@ -1,0 +1,53 @@
+//! Looks at a model's weights where they are, without taking any of the budget.
+
+use tightrope::models::LanguageModel;
+use tightrope::nn::Module;
+use tightrope::{DType, Error, ErrorKind, Result, Tensor, bf16, f16};
+
+use crate::state::Fingerprint;
+
+/// How many elements of each weight a fingerprint takes. Training changes nearly all of them.
+const SAMPLE: usize = 1024;
+
+/// Tells frozen models apart, whatever float type holds their values. Saved runs depend on it
+/// staying as it is.
+pub fn fingerprint(model: &LanguageModel) -> Result<Fingerprint> {
+    let mut frozen = model.named_params();
+    frozen.retain(|(_, param)| !param.is_trainable());
+    frozen.sort_by(|(a, _), (b, _)| a.cmp(b));
+    let mut fingerprint = Fingerprint::EMPTY;
+    for (_, param) in frozen {
+        let mut taken = 0;
+        any(&param.tensor(), |value| {
+            (fingerprint, taken) = (fingerprint.and(value.to_bits()), taken + 1);
+            taken == SAMPLE
+        })?;
+    }
+    Ok(fingerprint)
+}
+
+/// The name of a trained weight that has a NaN or an infinity, if one does.
+pub fn first_not_finite(model: &LanguageModel) -> Result<Option<String>> {
+    for (name, param) in model.named_params() {
+        if param.is_trainable() && any(&param.tensor(), |value| !value.is_finite())? {
+            return Ok(Some(name));
+        }
+    }
+    Ok(None)
+}
+
+/// Reads a tensor of floats up to the first element that is wanted.
+fn any(tensor: &Tensor, mut is_wanted: impl FnMut(f32) -> bool) -> Result<bool> {
+    let mut is_found = false;
+    let outcome = tensor.read_bytes(|piece| {
+        let mut halves = piece.as_chunks().0.iter();
+        is_found = match tensor.dtype() {
+            DType::BF16 => halves.any(|&bytes| is_wanted(bf16::from_le_bytes(bytes).into())),
+            DType::F16 => halves.any(|&bytes| is_wanted(f16::from_le_bytes(bytes).into())),
+            _ => piece.as_chunks().0.iter().any(|&bytes| is_wanted(f32::from_le_bytes(bytes))),
+        };
+        // Only an error stops a read.
+        if is_found { Err(Error::new(ErrorKind::Internal, "found")) } else { Ok(()) }
+    });
+    if is_found { Ok(true) } else { outcome.map(|()| false) }
+}
