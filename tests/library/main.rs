@@ -1,5 +1,7 @@
 //! Tests of the public API and the command, in one binary so that they link once.
 
+#[path = "../fuzz/mod.rs"]
+mod fuzz;
 #[path = "../support/mod.rs"]
 mod support;
 
@@ -11,8 +13,10 @@ mod custom;
 mod devices;
 mod explain;
 mod files;
+mod fixtures;
 mod graph;
 mod ledger;
+mod limits;
 mod memory;
 mod mistakes;
 mod models;

@@ -1,5 +1,7 @@
 //! Each value of a good file is replaced by each of several wrong ones. The reader has to give an
-//! error or something that works, and never panic.
+//! error or something that works, and never panic. The fuzz targets' seeds are replayed here too.
+
+use std::collections::BTreeSet;
 
 use serde_json::{Value, json};
 use tightrope::io::Safetensors;
@@ -35,6 +37,22 @@ fn survives(document: &Value, read: impl Fn(String) -> Result<()>) {
     let refused = texts.inspect(|text| println!("{text}")).map(&read).filter(Result::is_err);
     assert!(refused.count() > 0);
     assert!(read("[".repeat(100_000)).is_err());
+}
+
+#[test]
+fn fuzz_targets_accept_their_good_seeds_and_survive_each_cut_short() {
+    for (name, target) in crate::fuzz::TARGETS {
+        let folder = format!("{}/tests/fuzz/seeds/{name}", env!("CARGO_MANIFEST_DIR"));
+        let mut verdicts = BTreeSet::new();
+        for entry in std::fs::read_dir(folder).unwrap().map(Result::unwrap) {
+            let seed = std::fs::read(entry.path()).unwrap();
+            let is_good = entry.file_name().to_str().unwrap().starts_with("good-");
+            assert_eq!(target(&seed), is_good, "{:?}", entry.path());
+            (0..seed.len()).for_each(|length| _ = target(&seed[..length]));
+            verdicts.insert(is_good);
+        }
+        assert_eq!(verdicts.len(), 2, "{name} needs a good seed and a bad one");
+    }
 }
 
 #[test]

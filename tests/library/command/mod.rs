@@ -1,7 +1,9 @@
 //! The `tightrope` command, on tiny model folders.
 
 mod data;
+mod download;
 mod finetune;
+mod fixtures;
 mod generate;
 mod lab;
 mod saves;
@@ -21,6 +23,15 @@ pub struct Run {
 }
 
 impl Run {
+    fn of(command: &mut Command) -> Self {
+        let output = command.output().unwrap();
+        let [stdout, stderr] =
+            [output.stdout, output.stderr].map(|bytes| String::from_utf8(bytes).unwrap());
+        let lines = stdout.lines().filter(|_| command.get_args().any(|word| word == "--json"));
+        let records = lines.map(|line| serde_json::from_str(line).unwrap()).collect();
+        Self { status: output.status.code().unwrap(), records, stdout, stderr }
+    }
+
     #[track_caller]
     pub fn succeeds(self) -> Self {
         assert_eq!(self.status, 0, "{}", self.stderr);
@@ -47,12 +58,7 @@ fn command(directory: &Path, arguments: &str) -> Command {
 }
 
 pub fn tightrope(directory: &Path, arguments: &str) -> Run {
-    let output = command(directory, arguments).output().unwrap();
-    let [stdout, stderr] =
-        [output.stdout, output.stderr].map(|bytes| String::from_utf8(bytes).unwrap());
-    let lines = stdout.lines().filter(|_| arguments.contains("--json"));
-    let records = lines.map(|line| serde_json::from_str(line).unwrap()).collect();
-    Run { status: output.status.code().unwrap(), records, stdout, stderr }
+    Run::of(&mut command(directory, arguments))
 }
 
 #[test]
