@@ -11,6 +11,9 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 pub enum ErrorKind {
     /// The work does not fit the budget. Nothing was changed.
     OverBudget,
+    /// The driver or the system has less memory than the budget or the offload tier's cap, and too
+    /// little for the work. Nothing was changed.
+    OutOfMemory,
     /// An index tensor points outside the axis that it indexes. Nothing was changed.
     IndexOutOfRange,
     /// A condition given to [`Tensor::ensure`](crate::Tensor::ensure) is false. Nothing was changed.
@@ -29,7 +32,7 @@ pub enum ErrorKind {
     Unavailable,
     /// The device failed or was lost.
     Device,
-    /// A file could not be read.
+    /// A file could not be read or written.
     Io,
     /// A file or a setting is malformed or unsupported.
     InvalidInput,

@@ -48,8 +48,7 @@ impl Ledger {
                 format!("{bytes} more, with {reserved} in use, is over the budget of {budget}");
             Error::new(ErrorKind::OverBudget, message)
         })?;
-        self.peak.fetch_max(before + bytes, Relaxed);
-        Ok(Charge { ledger: self.clone(), bytes })
+        Ok(Charge { ledger: self.clone(), bytes, total: before + bytes })
     }
 }
 
@@ -58,9 +57,17 @@ impl Ledger {
 pub(crate) struct Charge {
     ledger: Arc<Ledger>,
     bytes: u64,
+    /// What was reserved with it.
+    total: u64,
 }
 
 impl Charge {
+    /// Counts toward the peak, now that the memory exists.
+    pub fn granted(self) -> Self {
+        self.ledger.peak.fetch_max(self.total, Relaxed);
+        self
+    }
+
     pub fn bytes(&self) -> u64 {
         self.bytes
     }
@@ -82,7 +89,7 @@ mod tests {
         ledger.set_budget(100);
         let first = ledger.charge(60).unwrap();
         assert_eq!(ledger.charge(41).unwrap_err().kind(), ErrorKind::OverBudget);
-        drop((ledger.charge(40).unwrap(), first));
+        drop((ledger.charge(40).unwrap().granted(), first));
         assert_eq!((ledger.reserved(), ledger.peak()), (0, 100));
     }
 }

@@ -8,6 +8,7 @@ mod cuda;
 mod gpu;
 mod kind;
 mod ledger;
+mod threads;
 mod tier;
 #[cfg(feature = "wgpu")]
 mod wgpu;
@@ -19,8 +20,11 @@ use futures::future::{BoxFuture, FutureExt};
 pub use kind::DeviceKind;
 pub(crate) use kind::{Settings, open, open_best};
 pub(crate) use ledger::{Charge, Ledger};
+pub(crate) use threads::{inside_run, is_inside_run};
 pub use tier::Offload;
 pub(crate) use tier::{Extent, HostMemory, Loader, PART_BYTES, Tier, Transfer};
+#[cfg(test)]
+pub(crate) use tier::{Medium, Space};
 #[cfg(feature = "wgpu")]
 pub(crate) use wgpu::check_custom_wgsl;
 
@@ -45,6 +49,7 @@ pub(crate) trait Backend: Send {
     }
 
     /// Allocates a buffer, and charges the ledger what it really takes. Its contents are arbitrary.
+    /// The error is [`OutOfMemory`](crate::ErrorKind::OutOfMemory) if asking for less could help.
     fn allocate(&mut self, bytes: u64) -> Pending<'_, Buffer>;
 
     /// Copies `bytes` to the buffer at `offset`, a multiple of four. The caller may reuse them
@@ -92,6 +97,10 @@ pub(crate) trait Backend: Send {
     fn take_times(&mut self) -> Vec<u64> {
         Vec::new()
     }
+
+    /// Makes the driver really lose the device, if it has a way to.
+    #[cfg(test)]
+    fn lose(&self) {}
 }
 
 #[derive(Clone, Debug)]
@@ -121,7 +130,7 @@ pub(crate) struct Buffer {
 
 impl Buffer {
     fn new(memory: impl Any + Send + Sync, charge: Charge) -> Self {
-        Self { memory: Box::new(memory), charge }
+        Self { memory: Box::new(memory), charge: charge.granted() }
     }
 
     pub fn bytes(&self) -> u64 {

@@ -6,17 +6,21 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, Weak};
 
 use super::Value;
+use super::census::NodeList;
 use super::engine::Engine;
-use super::planning::{PLAN_CACHE_WEIGHT, PlanCache};
+use super::planning::PlanCaches;
 use super::recording::Log;
-use super::value::push_weak;
-use crate::device::{self, Buffer, Description, DeviceKind, Ledger, Offload, Settings, Tier};
+use super::registry::Registry;
+use super::turns::Turns;
+use crate::device::{
+    self, Backend, Buffer, Description, DeviceKind, Ledger, Offload, Settings, Tier,
+};
 use crate::graph::{Limits, Profile};
 use crate::{Bytes, Result, lock};
 
 /// Somewhere to keep tensors and run them, with a byte budget that it never exceeds.
 ///
-/// Clones refer to the same device, and threads may share it.
+/// Clones refer to the same device. Threads may share it, and their steps take turns.
 ///
 /// ```
 /// use tightrope::{Device, DeviceKind};
@@ -34,15 +38,17 @@ pub(super) struct Shared {
     pub description: Description,
     pub profile: Profile,
     pub ledger: Arc<Ledger>,
+    /// The ledger's own budget is lower once the driver has run short.
+    pub initial_budget: u64,
     /// Held for a whole run, across its awaits.
-    pub engine: futures::lock::Mutex<Engine>,
-    pub plans: Mutex<PlanCache>,
+    pub engine: Turns<Engine>,
+    pub plans: Mutex<PlanCaches>,
     pub tier: Option<Tier>,
     offload: Offload,
     /// The last run's inputs and outputs. Those that die are the next run's, if they are the right size.
     pub recent_buffers: Mutex<Vec<Arc<Buffer>>>,
-    /// Values that have been on the device or in the tier, so that any can be listed or moved.
-    pub values: Mutex<Vec<Weak<Value>>>,
+    pub values: Registry,
+    pub node_list: NodeList,
     /// The peaks of the [`Device::measure`] calls that are running.
     pub meters: Mutex<Vec<Weak<AtomicU64>>>,
     pub recordings: Mutex<Vec<Weak<Mutex<Log>>>>,
@@ -114,6 +120,9 @@ impl DeviceBuilder {
     }
 
     /// Caps every byte that is requested from the device. The default is what it has free.
+    ///
+    /// If the driver turns out to have less, the budget is lowered and the step is planned again.
+    /// See [`Memory::initial_budget_bytes`](crate::Memory::initial_budget_bytes).
     pub fn budget(mut self, budget: Bytes) -> Self {
         self.budget = Some(budget);
         self
@@ -168,6 +177,18 @@ impl DeviceBuilder {
 
     /// [`open`](Self::open) without blocking.
     pub async fn open_async(self) -> Result<Device> {
+        self.open_wrapped(|backend, tier, _| (backend, tier)).await
+    }
+
+    /// `wrap` may put something in front of the backend and the tier, as the tests of faults do.
+    pub(crate) async fn open_wrapped(
+        self,
+        wrap: impl FnOnce(
+            Box<dyn Backend>,
+            Option<Tier>,
+            &Arc<Ledger>,
+        ) -> (Box<dyn Backend>, Option<Tier>),
+    ) -> Result<Device> {
         let ledger = Ledger::new();
         let backend = match self.kind {
             Some(kind) => device::open(kind, &self.settings, &ledger).await?,
@@ -182,6 +203,7 @@ impl DeviceBuilder {
             chosen => chosen,
         };
         let tier = Tier::new(offload, self.offload_cap, self.offload_directory);
+        let (backend, tier) = wrap(backend, tier, &ledger);
         let shared = Shared {
             profile: Profile {
                 limits: description.limits,
@@ -194,13 +216,15 @@ impl DeviceBuilder {
                 optimize: !self.unoptimized,
             },
             description,
+            initial_budget: ledger.budget(),
             ledger,
-            engine: futures::lock::Mutex::new(Engine::new(backend)),
-            plans: Mutex::new(PlanCache::new(PLAN_CACHE_WEIGHT)),
+            engine: Turns::new(Engine::new(backend)),
+            plans: Mutex::default(),
             tier,
             offload,
             recent_buffers: Mutex::default(),
-            values: Mutex::default(),
+            values: Registry::default(),
+            node_list: NodeList::default(),
             meters: Mutex::default(),
             recordings: Mutex::default(),
             counts: Counts::default(),
@@ -291,9 +315,7 @@ impl Device {
     }
 
     pub(super) fn register(&self, value: Arc<Value>) -> Arc<Value> {
-        if !value.is_registered.swap(true, Relaxed) {
-            push_weak(&self.shared.values, &value);
-        }
+        self.shared.values.add(&value);
         value
     }
 

@@ -6,9 +6,11 @@ use std::sync::atomic::Ordering::Relaxed;
 use super::Device;
 use super::cache::Cache;
 use super::planning::Planned;
-use crate::device::{Backend, Buffer, Compiled, Extent};
+use super::retreat::Retreat;
+use super::turns::Turn;
+use crate::device::{Backend, Buffer, Compiled, Extent, is_inside_run};
 use crate::graph::kernel::Kernel;
-use crate::{Result, lock};
+use crate::{Error, ErrorKind, Result, lock};
 
 /// How many compiled kernels are kept, beside those of cached plans.
 const CACHED_KERNELS: usize = 2048;
@@ -35,32 +37,38 @@ impl Engine {
 }
 
 /// Exclusive use of a device.
-pub(super) struct Executor<'a> {
-    pub device: &'a Device,
-    pub engine: futures::lock::MutexGuard<'a, Engine>,
+pub(crate) struct Executor<'a> {
+    pub(super) device: &'a Device,
+    pub(super) engine: Turn<'a, Engine>,
     /// Memory of the last run that this one needs again.
-    pub spare_buffers: Vec<Arc<Buffer>>,
-    pub spare_extents: Vec<Arc<Extent>>,
+    spare_buffers: Vec<Arc<Buffer>>,
+    spare_extents: Vec<Arc<Extent>>,
+    /// What the device would have held in all, if the driver has just refused an allocation.
+    refused_demand: Option<u64>,
 }
 
 impl Device {
-    pub(super) async fn executor(&self) -> Executor<'_> {
-        let mut engine = self.shared.engine.lock().await;
-        if engine.interrupted {
-            // That run has had its error. A lasting fault will show again.
-            _ = engine.backend.wait().await;
-            engine.backend.take_times();
-            engine.interrupted = false;
+    /// Waits for the device's turn.
+    pub(crate) async fn executor(&self) -> Result<Executor<'_>> {
+        if is_inside_run() {
+            return Err(Error::invalid(
+                "a device cannot be used inside a function that a step or a read calls, such as \
+                 that of `from_fn`, `read_bytes` or a custom operator; read what it needs beforehand",
+            ));
         }
-        Executor { device: self, engine, spare_buffers: Vec::new(), spare_extents: Vec::new() }
+        let engine = self.shared.engine.take().await;
+        let (spare_buffers, spare_extents, refused_demand) = Default::default();
+        let mut executor =
+            Executor { device: self, engine, spare_buffers, spare_extents, refused_demand };
+        executor.finish_interrupted().await;
+        Ok(executor)
     }
 
     /// Frees the memory that is kept only in case the last step runs again. Waits for a running one.
     pub fn release_cache(&self) {
-        let mut executor = pollster::block_on(self.executor());
-        executor.keep_spares(Vec::new(), Vec::new());
-        executor.release_arena();
-        executor.engine.spill = None;
+        if let Ok(mut executor) = pollster::block_on(self.executor()) {
+            executor.release_cache();
+        }
     }
 }
 
@@ -80,36 +88,68 @@ fn matching<T>(
 }
 
 impl Executor<'_> {
+    async fn finish_interrupted(&mut self) {
+        if self.engine.interrupted {
+            // That run has had its error. A lasting fault will show again.
+            _ = self.engine.backend.wait().await;
+            self.engine.backend.take_times();
+            self.engine.interrupted = false;
+        }
+    }
+
+    fn release_cache(&mut self) {
+        self.keep_spares(Vec::new(), Vec::new());
+        self.release_arena();
+        self.engine.spill = None;
+    }
+
+    /// Prepares another attempt at a run that has failed, if another budget could help.
+    pub(super) async fn retry(&mut self, retreat: &mut Retreat<'_>, error: Error) -> Result<()> {
+        let Some(demand) = self.refused_demand.take() else { return retreat.raise(error) };
+        self.finish_interrupted().await;
+        self.release_cache();
+        retreat.lower(demand, error);
+        Ok(())
+    }
+
     /// Frees the last run's inputs and outputs that are dead, but for those of the sizes needed now.
-    pub fn keep_spares(&mut self, buffer_sizes: Vec<u64>, extent_sizes: Vec<u64>) {
+    pub(super) fn keep_spares(&mut self, buffer_sizes: Vec<u64>, extent_sizes: Vec<u64>) {
         let buffers = std::mem::take(&mut *lock(&self.device.shared.recent_buffers));
         self.spare_buffers = matching(buffers, buffer_sizes, Buffer::bytes);
         self.spare_extents =
             matching(std::mem::take(&mut self.engine.recent_extents), extent_sizes, Extent::bytes);
     }
 
-    pub async fn allocate(&mut self, bytes: u64) -> Result<Arc<Buffer>> {
+    pub(super) async fn allocate(&mut self, bytes: u64) -> Result<Arc<Buffer>> {
         if let Some(at) = self.spare_buffers.iter().position(|spare| spare.bytes() == bytes) {
             return Ok(self.spare_buffers.swap_remove(at));
         }
-        self.device.shared.counts.allocations.fetch_add(1, Relaxed);
-        Ok(Arc::new(self.engine.backend.allocate(bytes).await?))
+        let shared = &self.device.shared;
+        shared.counts.allocations.fetch_add(1, Relaxed);
+        let buffer = self.engine.backend.allocate(bytes).await;
+        if buffer.as_ref().is_err_and(|error| error.kind() == ErrorKind::OutOfMemory) {
+            self.refused_demand = Some(shared.ledger.reserved() + bytes);
+        }
+        buffer.map(Arc::new)
     }
 
-    pub fn allocate_extent(&mut self, bytes: u64) -> Result<Arc<Extent>> {
+    pub(super) fn allocate_extent(&mut self, bytes: u64) -> Result<Arc<Extent>> {
         if let Some(at) = self.spare_extents.iter().position(|spare| spare.bytes() == bytes) {
             return Ok(self.spare_extents.swap_remove(at));
         }
         let shared = &self.device.shared;
         shared.counts.allocations.fetch_add(1, Relaxed);
-        shared
-            .tier
-            .as_ref()
-            .expect("plans use the tier only if there is one")
-            .allocate(bytes, &*self.engine.backend)
+        let tier = shared.tier.as_ref().expect("plans use the tier only if there is one");
+        tier.allocate(bytes, &*self.engine.backend).or_else(|_| {
+            // What is kept only to save time makes way. A run takes the spill last of all.
+            self.spare_extents.clear();
+            self.engine.spill = None;
+            shared.values.pin_all().iter().for_each(|value| value.forget_copy());
+            tier.allocate(bytes, &*self.engine.backend)
+        })
     }
 
-    pub async fn start_backend(&mut self) -> Result<()> {
+    pub(super) async fn start_backend(&mut self) -> Result<()> {
         if !self.engine.started {
             self.engine.backend.start().await?;
             self.engine.started = true;
@@ -119,17 +159,17 @@ impl Executor<'_> {
         Ok(())
     }
 
-    pub fn release_arena(&mut self) {
+    pub(super) fn release_arena(&mut self) {
         self.engine.arena.clear();
         self.device.shared.counts.arena_bytes.store(0, Relaxed);
     }
 
-    pub fn has_arena(&self, sizes: &[u64]) -> bool {
+    pub(super) fn has_arena(&self, sizes: &[u64]) -> bool {
         self.engine.arena.iter().map(|buffer| buffer.bytes()).eq(sizes.iter().copied())
     }
 
     /// Allocates the arena, unless the last plan left it.
-    pub async fn reserve_arena(&mut self, sizes: &[u64]) -> Result<()> {
+    pub(super) async fn reserve_arena(&mut self, sizes: &[u64]) -> Result<()> {
         for &bytes in &sizes[self.engine.arena.len()..] {
             let buffer = self.allocate(bytes).await?;
             self.engine.arena.push(buffer);
@@ -138,7 +178,7 @@ impl Executor<'_> {
         Ok(())
     }
 
-    pub async fn compile<'p>(&mut self, planned: &'p Planned) -> Result<&'p [Compiled]> {
+    pub(super) async fn compile<'p>(&mut self, planned: &'p Planned) -> Result<&'p [Compiled]> {
         if let Some(kernels) = planned.kernels.get() {
             return Ok(kernels);
         }

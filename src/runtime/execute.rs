@@ -7,9 +7,9 @@ use super::capture::Capture;
 use super::engine::Executor;
 use super::explain::{Account, Measurement};
 use super::homes::Housing;
+use super::retreat::Retreat;
 use super::{Device, Handle, Origin, Request, Residence, Value};
-use crate::device::{Batch, Transfer};
-
+use crate::device::{Batch, Transfer, inside_run};
 use crate::plan::{CHECK_PASSED, Check, Command, Plan};
 use crate::{Error, ErrorKind, Result};
 
@@ -20,36 +20,54 @@ pub(crate) struct Outcome {
 }
 
 impl Device {
-    pub(crate) async fn run(&self, request: &Request) -> Result<Outcome> {
-        self.executor().await.run(request).await
-    }
-
     /// Evaluates a tensor if need be, and hands its bytes to `sink` a part at a time.
     pub(crate) async fn read(
         &self,
         tensor: &Handle,
         origin: Origin,
-        sink: impl FnMut(&[u8]) -> Result<()>,
+        mut sink: impl FnMut(&[u8]) -> Result<()>,
     ) -> Result<()> {
-        let mut executor = self.executor().await;
-        let value = match tensor.value() {
-            Some(value) => value,
-            None => {
-                let request = Request::outputs(vec![tensor.clone()], origin.clone());
-                let value = executor.run(&request).await?.outputs.remove(0);
-                tensor.remember(value.clone());
-                value
-            }
-        };
-        value.ensure_intact(&tensor.origin)?;
-        executor.initialise(vec![value.clone()], &origin).await?;
-
-        executor.read_value(&value, sink).await
+        let mut executor = self.executor().await?;
+        let value = executor.evaluate(tensor, &origin).await?;
+        executor.read_value(&value, |part| inside_run(|| sink(part))).await
     }
 }
 
 impl Executor<'_> {
-    async fn run(&mut self, request: &Request) -> Result<Outcome> {
+    /// A tensor's value, which can be read until this turn ends.
+    pub(super) async fn evaluate(
+        &mut self,
+        tensor: &Handle,
+        origin: &Origin,
+    ) -> Result<Arc<Value>> {
+        let Some(value) = tensor.value() else {
+            let request = Request::outputs(vec![tensor.clone()], origin.clone());
+            let value = self.run(&request).await?.outputs.remove(0);
+            tensor.remember(value.clone());
+            return Ok(value);
+        };
+        value.ensure_intact(&tensor.origin)?;
+        let mut retreat = Retreat::new(self.device);
+        while let Err(error) = self.initialise(vec![value.clone()], origin).await {
+            self.retry(&mut retreat, error).await?;
+        }
+        retreat.succeed();
+        Ok(value)
+    }
+
+    pub async fn run(&mut self, request: &Request) -> Result<Outcome> {
+        let mut retreat = Retreat::new(self.device);
+        let outcome = loop {
+            match self.attempt(request).await {
+                Ok(outcome) => break outcome,
+                Err(error) => self.retry(&mut retreat, error).await?,
+            }
+        };
+        retreat.succeed();
+        Ok(outcome)
+    }
+
+    async fn attempt(&mut self, request: &Request) -> Result<Outcome> {
         let capture = Capture::new(request)?;
         let due = self.device.due_for_initialisation(&capture);
         if !due.is_empty() {

@@ -11,7 +11,7 @@ use rustc_hash::FxHashSet;
 
 use super::capture::Capture;
 use super::engine::Executor;
-use super::{Residence, Value};
+use super::{Device, Residence, Value};
 use crate::device::{Buffer, Extent, PART_BYTES, Transfer};
 use crate::graph::{DType, Limits, NodeId};
 use crate::plan::{Home, Plan};
@@ -38,17 +38,41 @@ fn page_spans(value: &Value, limits: &Limits) -> Vec<Range<u64>> {
     cuts.windows(2).map(|page| page[0] as u64 * size..page[1] as u64 * size).collect()
 }
 
-/// The parts in which a value moves: the page, the offset there, the offset in the value, and the size.
-fn parts(pages: Vec<Range<u64>>) -> impl Iterator<Item = (usize, u64, u64, usize)> {
-    pages.into_iter().enumerate().flat_map(|(page, Range { start, end })| {
-        let part = move |at: u64| (page, at - start, at, PART_BYTES.min(end - at) as usize);
-        (start..end).step_by(PART_BYTES as usize).map(part)
-    })
+/// As much of a value as moves at once.
+#[derive(Clone, Copy)]
+pub(super) struct Part {
+    page: usize,
+    in_page: u64,
+    in_value: u64,
+    pub len: usize,
+}
+
+impl Device {
+    pub(super) fn parts(&self, value: &Value) -> impl Iterator<Item = Part> + use<> {
+        let pages = page_spans(value, &self.limits()).into_iter().enumerate();
+        pages.flat_map(|(page, Range { start, end })| {
+            (start..end).step_by(PART_BYTES as usize).map(move |in_value| Part {
+                page,
+                in_page: in_value - start,
+                in_value,
+                len: PART_BYTES.min(end - in_value) as usize,
+            })
+        })
+    }
+
+    /// The extent that has a value's contents already, if there is one.
+    pub(super) fn copy_in_tier(&self, residence: Residence) -> Option<Arc<Extent>> {
+        match residence {
+            Residence::Tier(extent) | Residence::Pages(_, Some(extent)) => Some(extent),
+            Residence::Outside(loader) => self.shared.tier.as_ref()?.adopt(&loader),
+            _ => None,
+        }
+    }
 }
 
 impl Executor<'_> {
     /// Brings about the plan's entry state. `evicted` are the other values that have to make room.
-    pub async fn house(
+    pub(super) async fn house(
         &mut self,
         capture: &Capture,
         plan: &Plan,
@@ -167,18 +191,9 @@ impl Executor<'_> {
         Ok(pages)
     }
 
-    /// The extent that has a value's contents already, if there is one.
-    fn copy_in_tier(&self, residence: Residence) -> Option<Arc<Extent>> {
-        match residence {
-            Residence::Tier(extent) | Residence::Pages(_, Some(extent)) => Some(extent),
-            Residence::Outside(loader) => self.device.shared.tier.as_ref()?.adopt(&loader),
-            _ => None,
-        }
-    }
-
     async fn bring_to_tier(&mut self, value: &Arc<Value>, is_updated: bool) -> Result<Arc<Extent>> {
         // An unchanged value is never written twice.
-        let copy = self.copy_in_tier(value.residence());
+        let copy = self.device.copy_in_tier(value.residence());
         let extent = match copy.filter(|extent| extent.is_writable() || !is_updated) {
             Some(extent) => extent,
             None => self.write_to_tier(value).await?,
@@ -212,18 +227,16 @@ impl Executor<'_> {
         match &residence {
             Residence::Tier(extent) => self.move_pages(value, &pages, extent, true).await?,
             Residence::Outside(loader) => {
-                let mut part = Vec::new();
-                for (page, in_page, in_value, len) in
-                    parts(page_spans(value, &self.device.limits()))
-                {
-                    part.resize(len, 0);
-                    (loader.read)(in_value, &mut part)?;
-                    self.engine.backend.write(&pages[page], in_page, &part).await?;
+                let mut bytes = Vec::new();
+                for part in self.device.parts(value) {
+                    bytes.resize(part.len, 0);
+                    loader.read_at(part.in_value, &mut bytes)?;
+                    self.engine.backend.write(&pages[part.page], part.in_page, &bytes).await?;
                 }
             }
             _ => unreachable!("sources are intact and evaluated"),
         }
-        value.move_to(Residence::Pages(pages.clone(), self.copy_in_tier(residence)));
+        value.move_to(Residence::Pages(pages.clone(), self.device.copy_in_tier(residence)));
         self.device.register(value.clone());
         Ok(pages)
     }
@@ -250,7 +263,7 @@ impl Executor<'_> {
         self.engine.backend.wait().await
     }
 
-    pub async fn start_transfer(&mut self, ticket: usize, transfer: Transfer) -> Result<()> {
+    pub(super) async fn start_transfer(&mut self, ticket: usize, transfer: Transfer) -> Result<()> {
         let counts = &self.device.shared.counts;
         let moved = if transfer.is_fetch { &counts.fetched_bytes } else { &counts.stored_bytes };
         moved.fetch_add(transfer.bytes, Relaxed);
@@ -258,24 +271,49 @@ impl Executor<'_> {
     }
 
     /// Hands a value's bytes to `sink` in parts of whole elements, wherever it lives.
-    pub async fn read_value(
+    pub(super) async fn read_value(
         &mut self,
         value: &Value,
         mut sink: impl FnMut(&[u8]) -> Result<()>,
     ) -> Result<()> {
-        let (residence, mut part) = (value.residence(), Vec::new());
-        for (page, in_page, in_value, len) in parts(page_spans(value, &self.device.limits())) {
-            part.resize(len, 0);
-            match &residence {
-                Residence::Pages(pages, _) => {
-                    self.engine.backend.read(&pages[page], in_page, &mut part).await?
-                }
-                Residence::Tier(extent) => extent.read(in_value, &mut part)?,
-                Residence::Outside(loader) => (loader.read)(in_value, &mut part)?,
-                _ => unreachable!("the value is intact and evaluated"),
-            }
-            sink(&part)?;
+        let mut bytes = Vec::new();
+        for part in self.device.parts(value) {
+            bytes.resize(part.len, 0);
+            self.read_part(value, part, &mut bytes).await?;
+            sink(&bytes)?;
         }
         Ok(())
+    }
+
+    pub(super) async fn read_part(
+        &mut self,
+        value: &Value,
+        part: Part,
+        bytes: &mut [u8],
+    ) -> Result<()> {
+        match value.residence() {
+            Residence::Pages(pages, _) => {
+                self.engine.backend.read(&pages[part.page], part.in_page, bytes).await
+            }
+            Residence::Tier(extent) => extent.read(part.in_value, bytes),
+            Residence::Outside(loader) => loader.read_at(part.in_value, bytes),
+            _ => unreachable!("the value is intact and evaluated"),
+        }
+    }
+
+    /// Overwrites part of an output that nobody else has seen yet.
+    pub(super) async fn write_part(
+        &mut self,
+        value: &Value,
+        part: Part,
+        bytes: &[u8],
+    ) -> Result<()> {
+        match value.residence() {
+            Residence::Pages(pages, None) => {
+                self.engine.backend.write(&pages[part.page], part.in_page, bytes).await
+            }
+            Residence::Tier(extent) => extent.write(part.in_value, bytes),
+            _ => unreachable!("a new output is in one place"),
+        }
     }
 }

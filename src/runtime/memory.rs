@@ -19,6 +19,9 @@ type ByRole = [u64; Role::ALL.len()];
 pub struct Memory {
     /// The most that may be reserved.
     pub budget_bytes: u64,
+    /// The budget that the device was opened with. `budget_bytes` is lower if the driver has since
+    /// run out of memory, which is also told on standard error.
+    pub initial_budget_bytes: u64,
     /// Everything taken from the device.
     pub reserved_bytes: u64,
     /// The most that was reserved since the device was opened, or since [`Device::reset_peak`].
@@ -89,18 +92,19 @@ impl Device {
         let offloaded_bytes = tier.map_or(0, |tier| tier.reserved());
         let (mut live, mut offloaded) = (ByRole::default(), ByRole::default());
         let (mut padding_bytes, mut rest_of_tier) = (0, offloaded_bytes);
-        for value in upgrade_all(&shared.values) {
+        shared.values.visit(|value| {
             let role = value.label.role as usize;
             let mut pages = take(&mut totals.pages, value.resident_bytes());
             live[role] += take(&mut pages, value.bytes());
             padding_bytes += pages;
             offloaded[role] += take(&mut rest_of_tier, value.offloaded_bytes());
-        }
-        let busy_arena = if shared.engine.try_lock().is_some() { 0 } else { totals.arena };
+        });
+        let busy_arena = if shared.engine.is_taken() { totals.arena } else { 0 };
         live[Role::Scratch as usize] += totals.pages + busy_arena;
         offloaded[Role::Scratch as usize] += rest_of_tier;
         Memory {
             budget_bytes: shared.ledger.budget(),
+            initial_budget_bytes: shared.initial_budget,
             reserved_bytes: totals.reserved,
             peak_bytes: shared.ledger.peak(),
             live_bytes: live.iter().sum(),
@@ -182,6 +186,10 @@ impl fmt::Display for Memory {
         row("staging", self.staging_bytes, None)?;
         row("reserved", self.reserved_bytes, Some(self.offloaded_bytes))?;
         row("peak", self.peak_bytes, Some(self.peak_offloaded_bytes))?;
-        row("budget", self.budget_bytes, None)
+        row("budget", self.budget_bytes, None)?;
+        if self.budget_bytes < self.initial_budget_bytes {
+            row("  lowered from", self.initial_budget_bytes, None)?;
+        }
+        Ok(())
     }
 }

@@ -1,7 +1,10 @@
 //! The runtime: lazy nodes, the homes of values, the arena, the caches, and the executor.
 
+mod admission;
 mod cache;
 mod capture;
+mod census;
+mod crossing;
 mod device;
 mod engine;
 mod execute;
@@ -12,7 +15,10 @@ mod node;
 mod origin;
 mod planning;
 mod recording;
+mod registry;
+mod retreat;
 mod snapshot;
+mod turns;
 mod value;
 
 pub(crate) use capture::Request;

@@ -108,7 +108,7 @@ impl Node {
         pending.append(&mut self.inputs);
         if let Recipe::Value(value) = std::mem::replace(&mut self.recipe, Recipe::Scalar(0))
             && let Some(Residence::Unevaluated(recipe)) =
-                Arc::into_inner(value).map(|value| value.residence())
+                Arc::into_inner(value).and_then(|value| value.unloaded())
         {
             pending.push(recipe.0.clone());
         }
@@ -186,6 +186,7 @@ impl Handle {
         if let Recipe::Value(value) = &node.recipe {
             value.add_node(&node);
         }
+        device.shared.node_list.add(&node);
         Self::to(&node)
     }
 

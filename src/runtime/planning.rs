@@ -1,6 +1,5 @@
-//! Finds the plan for a captured graph in the room that the budget leaves, or refuses it.
+//! Finds the plan for a captured graph in a given room, and keeps it for the next time.
 
-use std::cmp::Reverse;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, OnceLock};
 
@@ -8,50 +7,77 @@ use rustc_hash::FxHashSet;
 
 use super::cache::Cache;
 use super::capture::Capture;
-use super::explain::{Account, refusal};
-use super::value::upgrade_all;
+use super::explain::Account;
+use super::retreat::Retreat;
 use super::{Device, Origin, Plan, Request, Residence, Value};
 use crate::device::{Compiled, DeviceKind};
-use crate::graph::{Graph, Op};
+use crate::graph::{Graph, Op, Profile};
 use crate::plan::{self, Failure};
-use crate::{Bytes, Error, ErrorKind, Result, lock};
+use crate::{Error, ErrorKind, Result, lock};
 
-/// How many launches and nodes the cached plans may have in all: tens of megabytes.
-pub(super) const PLAN_CACHE_WEIGHT: usize = 1 << 17;
+/// How many launches and nodes the plans of one cache may have in all: tens of megabytes.
+const PLAN_CACHE_WEIGHT: usize = 1 << 17;
 
 /// Even a tiny plan weighs this much, which bounds their number.
 const LEAST_PLAN_WEIGHT: usize = 1 << 9;
 
-pub(super) type PlanCache = Cache<Graph, Arc<Planned>>;
+/// Which of the values that a step does not use may leave the device for it.
+#[derive(Clone, Copy)]
+pub(super) enum Leaving {
+    Any,
+    /// Those that a nearly full tier can still take.
+    Some,
+    None,
+}
+
+/// One for each [`Leaving`], because a step beside a nearly full tier tries them all every time.
+pub(super) struct PlanCaches([Cache<Graph, Arc<Planned>>; 3]);
+
+impl Default for PlanCaches {
+    fn default() -> Self {
+        Self(std::array::from_fn(|_| Cache::new(PLAN_CACHE_WEIGHT)))
+    }
+}
+
+/// What a plan may take.
+#[derive(Clone, Copy)]
+pub(super) struct Room {
+    pub device_bytes: u64,
+    pub tier_bytes: u64,
+}
 
 pub(super) struct Planned {
     pub plan: Arc<plan::Plan>,
     /// The room that it was made for.
-    room: u64,
+    room: Room,
     pub kernels: OnceLock<Vec<Compiled>>,
 }
 
 impl Planned {
     /// A few bytes more or less, as when a loop keeps its losses, are no reason to plan again.
-    fn suits(&self, room: u64) -> bool {
-        let about_as_much = room <= self.room.saturating_add(self.room / 64);
-        self.plan.bytes() <= room && (self.plan.unconstrained || about_as_much)
+    fn suits(&self, room: Room) -> bool {
+        let is_near = |now: u64, then: u64| now <= then.saturating_add(then / 64);
+        let about_as_much = is_near(room.device_bytes, self.room.device_bytes)
+            && is_near(room.tier_bytes, self.room.tier_bytes);
+        self.plan.bytes() <= room.device_bytes
+            && self.plan.tier_bytes <= room.tier_bytes
+            && (self.plan.unconstrained || about_as_much)
     }
-}
-
-/// A plan that fits now.
-pub(super) struct Accepted {
-    pub planned: Arc<Planned>,
-    /// The values that the step does not use, and that have to move to the tier to make room.
-    pub evicted: Vec<Arc<Value>>,
-    /// The bytes of those that stay.
-    pub other_bytes: u64,
 }
 
 impl Device {
     /// Plans a request without running any of it.
     pub(crate) fn dry_run(&self, request: &Request) -> Result<Plan> {
-        self.report(&Capture::new(request)?, &request.origin)
+        // During another thread's step, values are poisoned or on the move. A browser cannot wait.
+        let can_wait = !cfg!(target_family = "wasm");
+        let _turn = can_wait.then(|| pollster::block_on(self.executor())).transpose()?;
+        let (capture, mut retreat) = (Capture::new(request)?, Retreat::new(self));
+        loop {
+            match self.report(&capture, &request.origin) {
+                Ok(plan) => return Ok(plan),
+                Err(error) => retreat.raise(error)?,
+            }
+        }
     }
 
     /// The plan of a step, together with that which computes its initial values first.
@@ -86,48 +112,6 @@ impl Device {
             .collect()
     }
 
-    pub(super) fn accept(&self, capture: &Capture, origin: &Origin) -> Result<Accepted> {
-        let shared = &self.shared;
-        let (budget, staging_bytes) = (shared.ledger.budget(), shared.description.staging_bytes);
-        let used: u64 = capture.values().map(|value| value.resident_bytes()).sum();
-        let mut other_bytes = self.totals().pages.saturating_sub(used);
-        let immovable = staging_bytes + if shared.tier.is_some() { 0 } else { other_bytes };
-        let planned = self.planned(capture, budget.saturating_sub(immovable))?;
-
-        let is_over =
-            |other_bytes: u64| planned.plan.bytes() + staging_bytes + other_bytes > budget;
-        let mut evicted = Vec::new();
-        if is_over(other_bytes) && shared.tier.is_some() {
-            for value in self.other_values(capture) {
-                if is_over(other_bytes) {
-                    other_bytes = other_bytes.saturating_sub(value.resident_bytes());
-                    evicted.push(value);
-                }
-            }
-        }
-        let fits = !is_over(other_bytes);
-        let accepted = Accepted { planned, evicted, other_bytes };
-        if fits {
-            return Ok(accepted);
-        }
-        let smallest = Plan::new(self, Account::new(self, capture, &accepted, origin));
-        let refusal = refusal(&smallest, self.offload());
-        let Some(wanted) = accepted.planned.plan.wanted_tier_bytes else { return Err(refusal) };
-        let [wanted, cap] = [wanted, shared.profile.tier_bytes].map(Bytes::new);
-        Err(refusal.with_note(&format!(
-            "the offload tier is full: the step would put {wanted} there, and its cap is {cap}"
-        )))
-    }
-
-    /// The values on the device that a step does not use, largest first.
-    pub(super) fn other_values(&self, capture: &Capture) -> Vec<Arc<Value>> {
-        let used: FxHashSet<*const Value> = capture.values().map(Arc::as_ptr).collect();
-        let mut others = upgrade_all(&self.shared.values);
-        others.retain(|value| value.resident_bytes() > 0 && !used.contains(&Arc::as_ptr(value)));
-        others.sort_by_cached_key(|value| Reverse(value.resident_bytes()));
-        others
-    }
-
     fn ensure_kernels_exist(&self, capture: &Capture) -> Result<()> {
         for (node, line) in capture.graph.nodes.iter().zip(&capture.origins) {
             let Op::Custom { definition, .. } = &node.op else { continue };
@@ -148,33 +132,41 @@ impl Device {
     }
 
     /// The plan for this much room, or the smallest if there is none.
-    fn planned(&self, capture: &Capture, room: u64) -> Result<Arc<Planned>> {
-        let shared = &self.shared;
+    pub(super) fn planned(
+        &self,
+        capture: &Capture,
+        leaving: Leaving,
+        room: Room,
+    ) -> Result<Arc<Planned>> {
+        let (shared, cache) = (&self.shared, leaving as usize);
         if let Some(planned) =
-            lock(&shared.plans).get(&capture.graph).filter(|planned| planned.suits(room))
+            lock(&shared.plans).0[cache].get(&capture.graph).filter(|planned| planned.suits(room))
         {
             return Ok(planned);
         }
         self.ensure_kernels_exist(capture)?;
         shared.counts.plans.fetch_add(1, Relaxed);
+        let profile = Profile { tier_bytes: room.tier_bytes, ..shared.profile };
         let plan =
-            plan::plan(&capture.graph, &shared.profile, room).map_err(|failure| match failure {
-                Failure::Other(error) => error,
-                Failure::Stored { origin, reason } => {
-                    let (node, line) = (&capture.graph.nodes[origin], &capture.origins[origin]);
-                    let message = format!(
-                        "the {}{:?} tensor made at {line} is never to be stored, but {}",
-                        node.dtype,
-                        node.shape,
-                        reason.text()
-                    );
-                    Error::new(ErrorKind::WouldStore, message)
-                }
-            })?;
+            plan::plan(&capture.graph, &profile, room.device_bytes).map_err(
+                |failure| match failure {
+                    Failure::Other(error) => error,
+                    Failure::Stored { origin, reason } => {
+                        let (node, line) = (&capture.graph.nodes[origin], &capture.origins[origin]);
+                        let message = format!(
+                            "the {}{:?} tensor made at {line} is never to be stored, but {}",
+                            node.dtype,
+                            node.shape,
+                            reason.text()
+                        );
+                        Error::new(ErrorKind::WouldStore, message)
+                    }
+                },
+            )?;
         let weight = (plan.commands.len() + capture.graph.nodes.len()).max(LEAST_PLAN_WEIGHT);
         let planned = Arc::new(Planned { plan: Arc::new(plan), room, kernels: OnceLock::new() });
         if planned.suits(room) {
-            lock(&shared.plans).insert(capture.graph.clone(), planned.clone(), weight);
+            lock(&shared.plans).0[cache].insert(capture.graph.clone(), planned.clone(), weight);
         }
         Ok(planned)
     }

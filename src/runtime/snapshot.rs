@@ -5,7 +5,6 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::value::upgrade_all;
 use super::{Device, Value};
 use crate::trace::{Role, Site};
 use crate::{Bytes, DType};
@@ -185,8 +184,8 @@ impl LeakWatch {
 impl Device {
     /// Lists the values that are on the device or offloaded. It never waits.
     pub fn snapshot(&self) -> Snapshot {
-        let values = upgrade_all(&self.shared.values);
-        let mut values: Vec<LiveValue> = values.iter().filter_map(|v| LiveValue::of(v)).collect();
+        let mut values = Vec::new();
+        self.shared.values.visit(|value| values.extend(LiveValue::of(value)));
         values.sort_by_key(|value| Reverse(value.bytes));
         Snapshot { values }
     }
@@ -213,14 +212,25 @@ impl Device {
     /// graph behind. The first may load weights and make an optimizer's state.
     #[track_caller]
     pub fn assert_no_leaks(&self, mut work: impl FnMut()) {
+        let census = self.shared.node_list.start_census();
         work();
-        let (before, nodes) = (self.snapshot(), self.counters().nodes);
+        let (before, nodes, nodes_by_line) =
+            (self.snapshot(), self.counters().nodes, census.by_line());
         work();
         let lines = self.snapshot().growth_since(&before);
         let lines: Vec<String> = lines.iter().map(Growth::to_string).collect();
         assert!(lines.is_empty(), "the closure leaks:\n{}", lines.join("\n"));
         let added = self.counters().nodes.saturating_sub(nodes);
-        assert!(added == 0, "the closure leaks {added} operators of lazy tensors that it keeps");
+        let growth = census.by_line().into_iter().filter_map(|(site, count)| {
+            let added = count.saturating_sub(nodes_by_line.get(&site).copied().unwrap_or(0));
+            (added > 0).then(|| format!("\n{site} grew by {}", counted(added, "operator")))
+        });
+        assert!(
+            added == 0,
+            "the closure leaks {} of lazy tensors that it keeps; `eval` those:{}",
+            counted(added as usize, "operator"),
+            growth.collect::<String>()
+        );
     }
 }
 

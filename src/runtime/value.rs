@@ -44,6 +44,17 @@ pub(crate) enum Residence {
     Poisoned(Origin),
 }
 
+/// A value's residence, which its device can reach even while the value is being dropped.
+#[derive(Clone)]
+pub(super) struct Place(Arc<Mutex<Residence>>);
+
+impl Place {
+    /// Frees a dead value's memory under the lock, so that whoever comes second waits for that.
+    pub fn vacate(&self) {
+        *lock(&self.0) = Residence::Pages(Vec::new(), None);
+    }
+}
+
 pub(crate) struct Value {
     pub shape: Vec<usize>,
     pub dtype: DType,
@@ -52,7 +63,7 @@ pub(crate) struct Value {
     pub(super) is_registered: AtomicBool,
     /// The nodes that are this value, or that a read left it with.
     nodes: Mutex<Vec<Weak<Node>>>,
-    residence: Mutex<Residence>,
+    pub(super) place: Place,
     /// Initial values that are made from this one, and so are computed before it is overwritten.
     copies: Mutex<Vec<Weak<Value>>>,
 }
@@ -63,20 +74,40 @@ impl Value {
             shape: shape.to_vec(),
             dtype,
             label,
-            residence: Mutex::new(at),
+            place: Place(Arc::new(Mutex::new(at))),
             copies: Mutex::default(),
             is_registered: AtomicBool::new(false),
             nodes: Mutex::default(),
         })
     }
 
-    pub fn residence(&self) -> Residence {
-        lock(&self.residence).clone()
+    /// The result keeps memory alive, so only a run may ask: it has to know what evicting frees.
+    pub(super) fn residence(&self) -> Residence {
+        lock(&self.place.0).clone()
+    }
+
+    /// The residence, if the value is still a recipe or outside the device.
+    pub fn unloaded(&self) -> Option<Residence> {
+        match &*lock(&self.place.0) {
+            at @ (Residence::Outside(_) | Residence::Unevaluated(_)) => Some(at.clone()),
+            _ => None,
+        }
+    }
+
+    pub fn is_resident(&self) -> bool {
+        matches!(*lock(&self.place.0), Residence::Pages(..))
+    }
+
+    /// Gives back the tier's space for a value that is on the device too.
+    pub(super) fn forget_copy(&self) {
+        if let Residence::Pages(_, copy) = &mut *lock(&self.place.0) {
+            copy.take_if(|extent| extent.bytes() > 0);
+        }
     }
 
     pub fn move_to(&self, residence: Residence) {
         // Dropped after the lock is released, because it may free a whole graph.
-        let _previous = std::mem::replace(&mut *lock(&self.residence), residence);
+        let _previous = std::mem::replace(&mut *lock(&self.place.0), residence);
     }
 
     pub fn add_copy(&self, copy: &Arc<Self>) {
@@ -97,7 +128,7 @@ impl Value {
     }
 
     pub fn offloaded_bytes(&self) -> u64 {
-        match &*lock(&self.residence) {
+        match &*lock(&self.place.0) {
             Residence::Tier(extent) | Residence::Pages(_, Some(extent)) => extent.bytes(),
             _ => 0,
         }
@@ -108,7 +139,7 @@ impl Value {
     }
 
     pub fn resident_bytes(&self) -> u64 {
-        match &*lock(&self.residence) {
+        match &*lock(&self.place.0) {
             Residence::Pages(pages, _) => pages.iter().map(|page| page.bytes()).sum(),
             _ => 0,
         }
@@ -121,7 +152,7 @@ impl Value {
     /// Fails if the contents are gone. `reader` is the line that wants them.
     pub fn ensure_intact(&self, reader: &Origin) -> Result<()> {
         let parameter = || self.name().map_or("a parameter".into(), |name| format!("`{name}`"));
-        match &*lock(&self.residence) {
+        match &*lock(&self.place.0) {
             Residence::Overwritten(step) => Err(Error::new(
                 ErrorKind::Overwritten,
                 format!(
@@ -133,12 +164,20 @@ impl Value {
             Residence::Poisoned(step) => Err(Error::new(
                 ErrorKind::Poisoned,
                 format!(
-                    "{} was left half updated by the failed step at {step}; load it again with \
-                     `Param::set`",
+                    "{} was left half updated by the failed step at {step}; load the model and the \
+                     optimizer from their last save, or use `Param::set`",
                     parameter()
                 ),
             )),
             _ => Ok(()),
+        }
+    }
+}
+
+impl Drop for Value {
+    fn drop(&mut self) {
+        if *self.is_registered.get_mut() {
+            self.place.vacate();
         }
     }
 }

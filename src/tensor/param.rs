@@ -4,7 +4,7 @@ use std::fmt;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 
-use super::Tensor;
+use super::{Step, Tensor};
 use crate::Result;
 use crate::lock;
 use crate::runtime::{Handle, Label, Node, Origin, Recipe, Residence, Value};
@@ -45,10 +45,11 @@ impl Param {
         lock(&self.0.current).clone()
     }
 
-    /// A copy of the current value that outlives later updates.
+    /// A copy of the current value that outlives later updates. If another thread is updating the
+    /// parameter, the copy is made between two of its steps.
     #[track_caller]
     pub fn snapshot(&self) -> Result<Tensor> {
-        self.tensor().eval()
+        Ok(Step::new(self.tensor().device()).copying(self).run()?.remove(0))
     }
 
     /// Replaces the value with a copy of `value`, made when it is first needed. This also mends a
@@ -60,7 +61,8 @@ impl Param {
     #[track_caller]
     pub fn set(&self, value: Tensor) {
         self.assert_accepts_any_width("set", &value);
-        self.replace(owned_copy(value, &self.0.label));
+        let copy = owned_copy(value, &self.0.label);
+        let _previous = std::mem::replace(&mut *lock(&self.0.current), copy);
     }
 
     /// The name that reports and errors use, if it has one.
@@ -88,8 +90,13 @@ impl Param {
         Arc::as_ptr(&self.0).addr()
     }
 
-    pub(super) fn replace(&self, value: Tensor) {
-        let _previous = std::mem::replace(&mut *lock(&self.0.current), value);
+    /// Takes the result of a step that updated `target`, unless another thread has set the
+    /// parameter meanwhile: that counts as coming after the step.
+    pub(super) fn commit(&self, target: &Handle, mut updated: Tensor) {
+        let mut current = lock(&self.0.current);
+        if current.node.id == target.id {
+            std::mem::swap(&mut *current, &mut updated);
+        }
     }
 
     #[track_caller]
@@ -111,9 +118,7 @@ impl Param {
 #[track_caller]
 fn owned_copy(tensor: Tensor, label: &Arc<Label>) -> Tensor {
     let outside = match &tensor.node.recipe {
-        Recipe::Value(value) => {
-            Some(value.residence()).filter(|at| matches!(at, Residence::Outside(_)))
-        }
+        Recipe::Value(value) => value.unloaded().filter(|at| matches!(at, Residence::Outside(_))),
         _ => None,
     };
     let residence = outside.unwrap_or_else(|| Residence::Unevaluated(tensor.node.clone()));

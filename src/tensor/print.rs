@@ -56,11 +56,10 @@ impl Tensor {
 
     /// Whether reading would neither run a kernel nor wait for a GPU.
     fn is_at_hand(&self) -> bool {
-        match self.node.value().map(|value| value.residence()) {
-            Some(Residence::Outside(_)) => true,
-            Some(Residence::Pages(..)) => self.device().kind() == DeviceKind::Cpu,
-            _ => false,
-        }
+        self.node.value().is_some_and(|value| match value.unloaded() {
+            Some(residence) => matches!(residence, Residence::Outside(_)),
+            None => value.is_resident() && self.device().kind() == DeviceKind::Cpu,
+        })
     }
 }
 

@@ -1,8 +1,8 @@
-//! Getting values out of tensors.
+//! Getting values out of tensors: to the host, or to another device.
 
 use super::{Step, Tensor};
 use crate::graph::Element;
-use crate::runtime::Origin;
+use crate::runtime::{Device, Handle, Origin};
 use crate::{Error, ErrorKind, Result};
 
 impl Tensor {
@@ -44,7 +44,7 @@ impl Tensor {
     }
 
     /// Hands the little-endian elements to `sink` in row-major order, a megabyte at a time, so that a
-    /// tensor of any size can be saved. `sink` must not read tensors of this device.
+    /// tensor of any size can be saved. `sink` must not read tensors.
     #[track_caller]
     pub fn read_bytes(&self, sink: impl FnMut(&[u8]) -> Result<()>) -> Result<()> {
         pollster::block_on(self.device().read(&self.node, Origin::caller(), sink))
@@ -74,5 +74,41 @@ impl Tensor {
     #[track_caller]
     pub fn eval(&self) -> Result<Self> {
         Ok(Step::new(self.device()).output(self).run()?.remove(0))
+    }
+
+    /// Computes the tensor, and returns it as a value on `device`, as [`eval`](Self::eval) does on
+    /// its own. No gradient passes between devices.
+    ///
+    /// The elements cross a megabyte at a time, and both devices keep to their budgets.
+    ///
+    /// ```
+    /// use tightrope::{Device, Tensor};
+    ///
+    /// let (first, second) = (Device::cpu(), Device::builder().open()?);
+    /// let x = Tensor::arange(&first, 0..3).to_device(&second)?;
+    /// assert_eq!((x + Tensor::full(&second, [3], 10)).to_vec::<i32>()?, [10, 11, 12]);
+    /// # Ok::<(), tightrope::Error>(())
+    /// ```
+    #[track_caller]
+    pub fn to_device(&self, device: &Device) -> Result<Self> {
+        pollster::block_on(self.to_device_async(device))
+    }
+
+    /// [`to_device`](Self::to_device) without blocking.
+    #[track_caller]
+    pub fn to_device_async(
+        &self,
+        device: &Device,
+    ) -> impl Future<Output = Result<Self>> + Send + use<> {
+        let (tensor, device, origin) = (self.clone(), device.clone(), Origin::caller());
+        let blank = Self::scalar_fill(&device, self.shape(), self.dtype(), 0.0).node;
+        async move {
+            if *tensor.device() == device {
+                let step = origin.pin(|| Step::new(&device).output(&tensor).run_async());
+                return Ok(step.await?.remove(0));
+            }
+            let copy = tensor.device().copy_over(&tensor.node, blank, origin.clone()).await?;
+            Ok(origin.pin(|| Self { node: Handle::of_value(&device, copy) }))
+        }
     }
 }

@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use super::{Param, Tensor};
-use crate::Result;
 use crate::runtime::{Device, Handle, Origin, Plan, Request, Value};
+use crate::{Error, Result};
 
 /// Tensors to compute and parameters to overwrite, in one plan. Optimizers are built on it.
 ///
@@ -29,12 +29,14 @@ pub struct Step {
     outputs: Vec<Tensor>,
     updates: Vec<(Param, Tensor)>,
     held: Vec<Param>,
+    copied: Option<Param>,
 }
 
 impl Step {
     /// A step that does nothing yet.
     pub fn new(device: &Device) -> Self {
-        Self { device: device.clone(), outputs: Vec::new(), updates: Vec::new(), held: Vec::new() }
+        let (outputs, updates, held, copied) = Default::default();
+        Self { device: device.clone(), outputs, updates, held, copied }
     }
 
     /// Adds a tensor to those that the step returns.
@@ -68,21 +70,28 @@ impl Step {
         self
     }
 
+    /// Also returns the value that `param` has when the step's turn comes.
+    pub(super) fn copying(mut self, param: &Param) -> Self {
+        self.copied = Some(param.clone());
+        self
+    }
+
     /// Plans the step without running, loading or allocating anything.
     ///
     /// # Errors
     /// The refusal that running it would give.
     #[track_caller]
     pub fn plan(&self) -> Result<Plan> {
-        self.device.dry_run(&self.request(&self.shared_outputs(), Origin::caller()))
+        self.device.dry_run(&self.request(&self.shared_outputs(), Origin::caller())?)
     }
 
     /// Runs the step, and returns its outputs as values without a recipe.
     ///
     /// # Errors
-    /// [`OverBudget`](crate::ErrorKind::OverBudget) and
-    /// [`IndexOutOfRange`](crate::ErrorKind::IndexOutOfRange) come before any update. If the device
-    /// fails after the first, the step's parameters are [`Poisoned`](crate::ErrorKind::Poisoned).
+    /// [`OverBudget`](crate::ErrorKind::OverBudget), [`OutOfMemory`](crate::ErrorKind::OutOfMemory),
+    /// [`IndexOutOfRange`](crate::ErrorKind::IndexOutOfRange) and a full disk come before any update.
+    /// If the device or a file fails after the first, the step's parameters are
+    /// [`Poisoned`](crate::ErrorKind::Poisoned).
     #[track_caller]
     pub fn run(self) -> Result<Vec<Tensor>> {
         pollster::block_on(self.run_async())
@@ -90,15 +99,20 @@ impl Step {
 
     /// [`run`](Self::run) without blocking. Dropping the future part-way counts as a failure.
     #[track_caller]
-    pub fn run_async(self) -> impl Future<Output = Result<Vec<Tensor>>> + Send {
+    pub fn run_async(mut self) -> impl Future<Output = Result<Vec<Tensor>>> + Send {
         let origin = Origin::caller();
         async move {
+            // Parameters are read and replaced in one turn, so no other step sees them in between.
+            let mut executor = self.device.executor().await?;
+            self.outputs.extend(self.copied.as_ref().map(Param::tensor));
             let shared = self.shared_outputs();
-            let outcome = self.device.run(&self.request(&shared, origin.clone())).await?;
+            let request = self.request(&shared, origin.clone())?;
+            let outcome = executor.run(&request).await?;
             let tensor =
                 |value| origin.pin(|| Tensor { node: Handle::of_value(&self.device, value) });
-            for ((param, _), value) in self.updates.iter().zip(outcome.updated) {
-                param.replace(tensor(value));
+            let targets = self.updates.iter().zip(&request.updates);
+            for (((param, _), (target, _)), value) in targets.zip(outcome.updated) {
+                param.commit(target, tensor(value));
             }
             let mut computed = outcome.outputs.into_iter();
             Ok(shared
@@ -117,19 +131,24 @@ impl Step {
             .collect()
     }
 
-    fn request(&self, shared: &[Option<Arc<Value>>], origin: Origin) -> Request {
+    fn request(&self, shared: &[Option<Arc<Value>>], origin: Origin) -> Result<Request> {
         let mut request = Request::outputs(Vec::new(), origin);
         for (output, value) in self.outputs.iter().zip(shared) {
             let list = if value.is_some() { &mut request.loads } else { &mut request.outputs };
             list.push(output.node.clone());
         }
         request.loads.extend(self.held.iter().map(|param| param.tensor().node));
-        request.updates = self
-            .updates
-            .iter()
-            .map(|(param, value)| (param.tensor().node, value.node.clone()))
-            .collect();
-        request
+        for (param, value) in &self.updates {
+            let target = param.tensor();
+            if target.dtype() != value.dtype() {
+                return Err(Error::invalid(format!(
+                    "{param:?} was set to another type after the step at {} was built",
+                    request.origin
+                )));
+            }
+            request.updates.push((target.node, value.node.clone()));
+        }
+        Ok(request)
     }
 
     #[track_caller]

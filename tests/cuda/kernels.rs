@@ -143,3 +143,16 @@ fn a_library_without_a_function_says_what_to_install_and_auto_moves_on() {
         );
     }
 }
+
+#[test]
+fn the_command_says_when_the_driver_has_less_than_the_budget() {
+    let Some(simulator) = simulator() else { return };
+    let scratch = tempfile::tempdir().unwrap();
+    let output = tightrope(&simulator.directory, scratch.path())
+        .env("SIMULATED_CUDA_BYTES", (160 << 20).to_string())
+        .args(["bench", "jasper", "--device=cuda", "--budget=8GiB", "--steps=1"])
+        .output()
+        .unwrap();
+    let said = String::from_utf8(output.stderr).unwrap();
+    assert!(output.status.success() && said.contains("lowered its budget from 8192 MiB"), "{said}");
+}

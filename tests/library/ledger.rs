@@ -178,7 +178,8 @@ fn the_assertion_catches_values_and_graphs_that_are_kept() {
     assert_eq!(complaint(&mut || drop(step())), None);
     let message = complaint(&mut || total = &total + step()).unwrap();
     assert!(message.contains(file!()) && message.contains("held only by tensors"), "{message}");
-    assert!(complaint(&mut || total = total.exp()).unwrap().contains("1 operators"));
+    let (message, line) = (complaint(&mut || total = total.exp()).unwrap(), line!());
+    assert!(message.ends_with(&format!(":\n{}:{line} grew by 1 operator", file!())), "{message}");
 }
 
 #[test]

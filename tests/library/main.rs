@@ -12,6 +12,7 @@ mod control;
 mod custom;
 mod devices;
 mod explain;
+mod failures;
 mod files;
 mod fixtures;
 mod graph;
@@ -28,6 +29,7 @@ mod optimizers;
 mod precision;
 mod properties;
 mod random_program;
-
+mod soak;
+mod threads;
 mod training;
 mod viewer;

@@ -213,3 +213,57 @@ fn training_and_evaluation_alternate_inside_the_budget() {
         assert_close(&run(&device), &expected, 1e-5);
     }
 }
+
+/// Each would fit the cap by itself, but not beside the tensors that are held.
+#[test]
+fn a_step_counts_what_other_tensors_take_of_the_tier() {
+    let open = |budget: u64, cap: u64| {
+        let builder = on(DeviceKind::Cpu).offload(Offload::Host).offload_cap(Bytes::kib(cap));
+        let device = builder.budget(Bytes::new(budget)).open().unwrap();
+        let held = [0.0, 1.0, 2.0].map(|n| Tensor::full(&device, [8 << 10], n).eval().unwrap());
+        (device, held)
+    };
+    let intact = |held: &[Tensor; 3]| (0..3).all(|n| values(&held[n]) == [n as f32; 8 << 10]);
+    let product = |device: &Device| {
+        let x = Tensor::ones(device, [160, 4]).hint(Hint::Store);
+        x.matmul(x.t()).sum(..)
+    };
+
+    // The fastest plan takes the whole budget. With room for none or for one, the others stay.
+    for (cap, offloaded) in [(16, 0), (40, 0), (200, 96)] {
+        let (device, held) = open(120 * KIB, cap);
+        let plan = device.plan([&product(&device)]).unwrap();
+        let (total, peak) = device.measure(|| values(&product(&device)));
+        assert_eq!((total[0], peak.bytes), (160.0 * 160.0 * 4.0, plan.peak_bytes()));
+        assert_eq!(device.memory().offloaded_bytes, offloaded * KIB);
+        let plans = device.counters().plans;
+        drop(values(&product(&device)));
+        assert!(device.counters().plans == plans && intact(&held));
+    }
+    let (device, held) = open(96 * KIB, 40);
+    assert_eq!(values(&product(&device)), [160.0 * 160.0 * 4.0]);
+    assert!(device.memory().offloaded_bytes == 32 * KIB && intact(&held));
+
+    // A dry run refuses what the run would, and the budget that it names works.
+    let (device, held) = open(96 * KIB, 100);
+    let large = Tensor::ones(&device, [25 << 10]);
+    let [dry, real] = [device.plan([&large]).unwrap_err(), large.eval().unwrap_err()];
+    assert!(real.to_string().contains("tier is full"), "{real}");
+    assert_eq!(dry.fits_in_bytes(), real.fits_in_bytes());
+    assert!(device.memory().offloaded_bytes == 0 && intact(&held));
+    let (device, _held) = open(real.fits_in_bytes().unwrap(), 100);
+    Tensor::ones(&device, [25 << 10]).eval().map(drop).unwrap();
+}
+
+#[test]
+fn a_copy_that_only_saves_time_makes_way_in_a_full_tier() {
+    let builder = on(DeviceKind::Cpu).offload(Offload::Host).offload_cap(Bytes::kib(80));
+    let device = builder.budget(Bytes::kib(65)).open().unwrap();
+    let fetched = Tensor::ones(&device, [8 << 10]).eval().unwrap();
+    drop(Tensor::ones(&device, [16 << 10]).eval().unwrap());
+    assert_eq!(values(&fetched.sum(0)), [8192.0]);
+    assert_eq!(device.memory().offloaded_bytes, 32 * KIB);
+    let large = Tensor::ones(&device, [18 << 10]).eval().unwrap();
+    assert_eq!(device.memory().offloaded_bytes, 72 * KIB);
+    assert!(values(&large) == [1.0; 18 << 10] && values(&fetched) == [1.0; 8 << 10]);
+}

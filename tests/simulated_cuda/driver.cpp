@@ -15,6 +15,7 @@
 #include <sys/mman.h>
 #include <ucontext.h>
 
+#include <algorithm>
 #include <atomic>
 #include <cstdint>
 #include <cstdlib>
@@ -45,7 +46,8 @@ enum Result {
 };
 
 constexpr size_t GIB = size_t{1} << 30, PAGE = 4096;
-constexpr size_t CAPACITY = 8 * GIB;
+const char* const chosen_capacity = std::getenv("SIMULATED_CUDA_BYTES");
+const size_t CAPACITY = chosen_capacity ? std::strtoull(chosen_capacity, nullptr, 10) : 8 * GIB;
 constexpr int DEVICES = 2;
 constexpr size_t MOST_PARAMETER_BYTES = 4096;
 // Addresses are never reused, so a dangling pointer always faults. A margin at each end holds
@@ -253,6 +255,9 @@ void __asan_storeN_noabort(uintptr_t at, size_t bytes) { check_access(at, bytes)
 // Makes the calling thread's context fail after this many more launches.
 void simulated_fail_after(long launches) { current->healthy_launches = launches; }
 
+// Makes it fail now, with the work that it has put off undone.
+void simulated_lose_context() { current->fault = LAUNCH_FAILED; }
+
 // Makes the calling thread's context behave as if the backend had left out its waits.
 void simulated_ignore_waits(unsigned streams) { current->ignored_waits = streams; }
 
@@ -350,6 +355,10 @@ Result cuMemFree_v2(uintptr_t pointer) {
         const size_t start = offset_of(pointer), end = allocation_ends[start / PAGE];
         for (size_t offset = start; offset < end; offset += PAGE) allocation_ends[offset / PAGE] = 0;
         madvise(memory + start, end - start, MADV_DONTNEED);
+        // The table's own pages go too, so that a long run's resident memory stays flat.
+        constexpr size_t ENTRIES = PAGE / sizeof(size_t);
+        size_t* const table = allocation_ends + start / PAGE / ENTRIES * ENTRIES;
+        if (std::count(table, table + ENTRIES, 0) == ENTRIES) madvise(table, PAGE, MADV_DONTNEED);
         used_bytes -= end - start;
         return SUCCESS;
     });

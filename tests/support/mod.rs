@@ -4,6 +4,7 @@
 
 pub mod compare;
 pub mod simulated_cuda;
+pub mod tiny;
 
 use std::io::Write;
 use std::sync::OnceLock;
@@ -60,14 +61,32 @@ pub fn with_budget(kind: DeviceKind, bytes: u64) -> Device {
 }
 
 /// A device with `room` bytes beside its staging buffers.
-pub fn offloading(kind: DeviceKind, tier: Offload, room: u64) -> Device {
+pub fn with_room(kind: DeviceKind, tier: Offload, room: u64) -> DeviceBuilder {
     let staging = on(kind).open().unwrap().plan([]).unwrap().peak_bytes();
-    on(kind)
-        .offload(tier)
-        .budget(Bytes::new(staging + room))
-        .scrub_freed_memory(true)
-        .open()
-        .unwrap()
+    on(kind).offload(tier).budget(Bytes::new(staging + room)).scrub_freed_memory(true)
+}
+
+pub fn offloading(kind: DeviceKind, tier: Offload, room: u64) -> Device {
+    with_room(kind, tier, room).open().unwrap()
+}
+
+/// Runs the calling test again in a process of its own, after the shell has run `setup`, and calls
+/// `test` there. It is for what a whole process shares, such as its limits and its memory.
+pub fn in_own_process(setup: &str, test: impl FnOnce()) {
+    const MARK: &str = "TIGHTROPE_OWN_PROCESS";
+    if std::env::var_os(MARK).is_some() {
+        return test();
+    }
+    let output = std::process::Command::new("sh")
+        .args(["-c", &format!("{setup}; exec \"$@\""), "sh"])
+        .arg(std::env::current_exe().unwrap())
+        .args([std::thread::current().name().unwrap(), "--exact", "--nocapture"])
+        .env(MARK, "1")
+        .output()
+        .unwrap();
+    let printed = String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned();
+    assert!(output.status.success() && printed.contains(" 1 passed"), "{printed}");
+    print!("{printed}");
 }
 
 /// Each kind of device, as it is and shrunken.

@@ -5,7 +5,7 @@
 
 use std::ffi::{CString, c_char};
 use std::hash::{DefaultHasher, Hash, Hasher};
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::process::Command;
 use std::sync::OnceLock;
 
@@ -38,8 +38,11 @@ fn build_and_load() -> Result<Simulator, String> {
     }
     let mut hasher = DefaultHasher::new();
     FILES.hash(&mut hasher);
-    let directory =
-        Path::new(env!("CARGO_TARGET_TMPDIR")).join(format!("cuda-{:x}", hasher.finish()));
+    // Cargo names this folder only for integration tests. Unit tests are in `PROFILE/deps` beside it.
+    let beside_profile =
+        || std::env::current_exe().unwrap().ancestors().nth(3).unwrap().join("tmp");
+    let scratch = option_env!("CARGO_TARGET_TMPDIR").map_or_else(beside_profile, PathBuf::from);
+    let directory = scratch.join(format!("cuda-{:x}", hasher.finish()));
     std::fs::create_dir_all(&directory).unwrap();
     let lock = std::fs::File::create(directory.join("lock")).unwrap();
     lock.lock().unwrap();

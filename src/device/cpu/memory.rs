@@ -22,9 +22,8 @@ unsafe impl Sync for Allocation {}
 impl Allocation {
     pub fn new(bytes: u64) -> Result<Self> {
         let failed = || {
-            let message =
-                format!("the system could not provide {}; lower the budget", Bytes::new(bytes));
-            Error::new(ErrorKind::Device, message)
+            let message = format!("the system could not provide {} of memory", Bytes::new(bytes));
+            Error::new(ErrorKind::OutOfMemory, message)
         };
         let size = usize::try_from(bytes.max(1).next_multiple_of(WORD)).map_err(|_| failed())?;
         let layout = Layout::from_size_align(size, CACHE_LINE).map_err(|_| failed())?;

@@ -19,6 +19,7 @@ use mover::Mover;
 
 use super::{
     Backend, Batch, Buffer, Compiled, Description, DeviceKind, Ledger, Pending, Transfer, ready,
+    threads,
 };
 use crate::graph::kernel::{Kernel, KernelKind};
 use crate::graph::{Costs, Limits, Products, WORD};
@@ -32,7 +33,7 @@ pub(super) struct Cpu {
 
 impl Cpu {
     pub fn open(cap: Limits, ledger: Arc<Ledger>) -> Self {
-        let threads = rayon::current_num_threads();
+        let threads = threads::count();
         let description = Description {
             kind: DeviceKind::Cpu,
             name: format!("{} with {threads} threads", std::env::consts::ARCH),
@@ -123,11 +124,10 @@ impl Backend for Cpu {
         };
         // Entering the pool once, not for each launch, saves waking a thread every time.
         let work: u64 = batch.launches.iter().map(|launch| launch.work).max().unwrap_or(0);
-        if work > loops::WORK_PER_TASK {
-            rayon::scope(|_| run_all())
-        } else {
-            run_all()
+        if work > loops::WORK_PER_TASK || batch.launches.iter().any(|one| one.custom.is_some()) {
+            return ready(threads::in_pool(run_all));
         }
+        run_all();
         ready(Ok(()))
     }
 

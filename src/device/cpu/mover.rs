@@ -1,5 +1,6 @@
 //! Background threads that copy to and from the offload tier while kernels run.
 
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::mpsc::{Receiver, Sender, channel};
 
 use rustc_hash::FxHashMap;
@@ -28,7 +29,12 @@ impl Mover {
             absent => {
                 let (queue, jobs) = channel::<Job>();
                 let work = move || {
-                    jobs.into_iter().for_each(|(transfer, done)| _ = done.send(copy(transfer)))
+                    for (transfer, done) in jobs {
+                        // A loader is the user's code, and its panic must not end the thread.
+                        let outcome = catch_unwind(AssertUnwindSafe(|| copy(transfer)));
+                        _ = done
+                            .send(outcome.unwrap_or_else(|_| Err(failure("a loader panicked"))));
+                    }
                 };
                 std::thread::Builder::new()
                     .name("tightrope-offload".into())

@@ -12,6 +12,7 @@ use super::cache;
 use crate::device::gpu::chain::chain_source;
 use crate::device::gpu::custom::custom_cuda;
 use crate::device::gpu::{Dialect, source};
+use crate::device::threads::in_pool;
 use crate::graph::kernel::{Kernel, KernelKind};
 use crate::{Error, ErrorKind, Result};
 
@@ -90,7 +91,7 @@ impl Compiler {
 
     /// Images that the driver can load.
     pub fn compile_all(&self, kernels: &[&Kernel]) -> Result<Vec<Vec<u8>>> {
-        let images = kernels.par_iter().map(|kernel| self.compile(kernel)).collect();
+        let images = in_pool(|| kernels.par_iter().map(|kernel| self.compile(kernel)).collect())?;
         if let Some(directory) = self.cache.as_ref().filter(|_| !kernels.is_empty()) {
             _ = cache::prune(directory);
         }

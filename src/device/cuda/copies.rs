@@ -24,7 +24,7 @@ impl Pinned {
     pub fn new(context: &Arc<Context>, bytes: u64) -> Result<Self> {
         let len = bytes.max(1) as usize;
         // SAFETY: the allocation has `len` bytes, and they are initialised before anything reads them.
-        let start = context.call("pin host memory", || unsafe {
+        let start = context.reserve("pin host memory", || unsafe {
             let start = result::malloc_host(len, 0)?.cast::<u8>();
             start.write_bytes(0, len);
             Ok(start)

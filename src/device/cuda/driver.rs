@@ -75,6 +75,21 @@ impl Context {
             .map_err(failure(action))
     }
 
+    /// A [`call`](Self::call) that asks for memory. Running out of it leaves the context sound.
+    pub fn reserve<T>(
+        &self,
+        action: &'static str,
+        call: impl FnOnce() -> Result<T, DriverError>,
+    ) -> Result<T> {
+        let reserved = self.call(action, || match call() {
+            Err(DriverError(sys::CUresult::CUDA_ERROR_OUT_OF_MEMORY)) => Ok(None),
+            outcome => outcome.map(Some),
+        });
+        reserved?.ok_or_else(|| {
+            Error::new(ErrorKind::OutOfMemory, format!("CUDA could not {action}: out of memory"))
+        })
+    }
+
     pub fn name(&self) -> Result<String> {
         self.call("name the GPU", || result::device::get_name(self.device))
     }
@@ -101,7 +116,7 @@ impl Context {
 
     pub fn allocate(self: &Arc<Self>, bytes: u64) -> Result<Memory> {
         // SAFETY: the memory holds plain words, for which any bits are valid.
-        let start = self.call("allocate", || unsafe { result::malloc_sync(bytes as usize) })?;
+        let start = self.reserve("allocate", || unsafe { result::malloc_sync(bytes as usize) })?;
         Ok(Memory { context: self.clone(), start, bytes })
     }
 

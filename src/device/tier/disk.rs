@@ -6,6 +6,8 @@ use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 
+use super::{Medium, Space};
+use crate::device::Backend;
 use crate::{Error, ErrorKind, Result, lock};
 
 /// Stretches start at whole file-system blocks, so that no two threads write the same one.
@@ -23,6 +25,12 @@ struct State {
     taken: BTreeMap<u64, u64>,
 }
 
+impl State {
+    fn end(&self) -> u64 {
+        self.taken.last_key_value().map_or(0, |(_, &end)| end)
+    }
+}
+
 fn failure(directory: &Path, error: &io::Error) -> Error {
     let message = format!(
         "cannot offload to {}: {error}; free some space, or choose another directory",
@@ -36,7 +44,7 @@ impl Disk {
         Arc::new(Self { chosen_directory, state: Mutex::default() })
     }
 
-    pub fn reserve(self: &Arc<Self>, bytes: u64) -> Result<Stretch> {
+    fn stretch(self: &Arc<Self>, bytes: u64) -> Result<Stretch> {
         let mut state = lock(&self.state);
         let file = match &state.file {
             Some(file) => file.clone(),
@@ -50,7 +58,11 @@ impl Disk {
             }
             start = end;
         }
-        allocate_blocks(&file.0, start, size).map_err(|error| failure(&file.1, &error))?;
+        if let Err(error) = allocate_blocks(&file.0, start, size) {
+            // A full disk may have given a part, and saving the model will need that space.
+            _ = file.0.set_len(state.end());
+            return Err(failure(&file.1, &error));
+        }
         state.taken.insert(start, start + size);
         Ok(Stretch { disk: self.clone(), file, start })
     }
@@ -72,6 +84,12 @@ impl Disk {
                 "no temporary directory is writable and on a disk; choose one to offload to",
             )
         })
+    }
+}
+
+impl Medium for Arc<Disk> {
+    fn reserve(&self, bytes: u64, _: &dyn Backend) -> Result<Box<dyn Space>> {
+        Ok(Box::new(self.stretch(bytes)?))
     }
 }
 
@@ -101,19 +119,19 @@ fn allocate_blocks(file: &File, start: u64, size: u64) -> io::Result<()> {
     })
 }
 
-pub(super) struct Stretch {
+struct Stretch {
     disk: Arc<Disk>,
     file: Arc<(File, PathBuf)>,
     start: u64,
 }
 
-impl Stretch {
-    pub fn read(&self, offset: u64, bytes: &mut [u8]) -> Result<()> {
+impl Space for Stretch {
+    fn read(&self, offset: u64, bytes: &mut [u8]) -> Result<()> {
         read_at(&self.file.0, self.start + offset, bytes)
             .map_err(|error| failure(&self.file.1, &error))
     }
 
-    pub fn write(&self, offset: u64, bytes: &[u8]) -> Result<()> {
+    fn write(&self, offset: u64, bytes: &[u8]) -> Result<()> {
         write_at(&self.file.0, self.start + offset, bytes)
             .map_err(|error| failure(&self.file.1, &error))
     }
@@ -123,7 +141,7 @@ impl Drop for Stretch {
     fn drop(&mut self) {
         let mut state = lock(&self.disk.state);
         state.taken.remove(&self.start);
-        let end = state.taken.last_key_value().map_or(0, |(_, &end)| end);
+        let end = state.end();
         if end <= self.start {
             // Failing to shrink the file loses nothing.
             _ = self.file.0.set_len(end);
@@ -172,7 +190,7 @@ mod tests {
     #[test]
     fn the_default_file_has_no_name_and_is_not_in_memory() {
         assert!(is_in_memory(Path::new("/dev/shm")));
-        let stretch = Disk::new(None).reserve(10_000).unwrap();
+        let stretch = Disk::new(None).stretch(10_000).unwrap();
         let metadata = stretch.file.0.metadata().unwrap();
         assert!(!is_in_memory(&stretch.file.1));
         assert_eq!(metadata.nlink(), 0);
@@ -182,10 +200,10 @@ mod tests {
     #[test]
     fn freed_space_is_reused_and_given_back() {
         let disk = Disk::new(None);
-        let [a, b] = [5000, 1].map(|bytes| disk.reserve(bytes).unwrap());
+        let [a, b] = [5000, 1].map(|bytes| disk.stretch(bytes).unwrap());
         let file = a.file.clone();
         drop(a);
-        let [c, d] = [4096, 4097].map(|bytes| disk.reserve(bytes).unwrap());
+        let [c, d] = [4096, 4097].map(|bytes| disk.stretch(bytes).unwrap());
         assert_eq!([c.start, b.start, d.start], [0, 2 * BLOCK, 3 * BLOCK]);
         drop((b, d));
         assert_eq!(file.0.metadata().unwrap().len(), BLOCK);

@@ -1,15 +1,17 @@
 //! The offload tier: host memory or a file, with a cap of its own.
 
 mod disk;
+mod host;
 
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 
-use disk::{Disk, Stretch};
+use disk::Disk;
+use host::Host;
 
-use super::{Backend, Buffer, Charge, Ledger};
+use super::{Backend, Buffer, Charge, Ledger, inside_run};
 use crate::graph::TierCosts;
-use crate::{Bytes, Error, ErrorKind, Result, lock};
+use crate::{Bytes, Error, ErrorKind, Result};
 
 /// Where values go that do not fit the budget.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -29,30 +31,57 @@ pub enum Offload {
 pub(crate) struct Tier {
     pub costs: TierCosts,
     pub ledger: Arc<Ledger>,
-    disk: Option<Arc<Disk>>,
+    medium: Box<dyn Medium>,
+    is_disk: bool,
+}
+
+/// What a tier is made of.
+pub(crate) trait Medium: Send + Sync {
+    /// Reserves the space for good, so that writing it later cannot fail for lack of room.
+    fn reserve(&self, bytes: u64, backend: &dyn Backend) -> Result<Box<dyn Space>>;
+}
+
+/// A contiguous part of a [`Medium`], which is given back when this is dropped.
+pub(crate) trait Space: Send + Sync {
+    fn read(&self, offset: u64, bytes: &mut [u8]) -> Result<()>;
+
+    fn write(&self, offset: u64, bytes: &[u8]) -> Result<()>;
+
+    /// The memory, if it is the host's.
+    #[cfg_attr(not(feature = "cuda"), allow(dead_code, reason = "only CUDA copies it directly"))]
+    fn host_memory(&self) -> Option<&Mutex<HostMemory>> {
+        None
+    }
 }
 
 impl Tier {
     /// Nothing is allocated, and no file made, until something is offloaded.
     pub fn new(kind: Offload, cap: Option<Bytes>, directory: Option<PathBuf>) -> Option<Self> {
-        let (costs, disk, most) = match kind {
-            Offload::Host => (TierCosts::HOST, None, super::cpu::free_host_bytes()),
-            Offload::Disk => (TierCosts::DISK, Some(Disk::new(directory)), u64::MAX),
+        let (costs, medium, most): (_, Box<dyn Medium>, _) = match kind {
+            Offload::Host => (TierCosts::HOST, Box::new(Host), super::cpu::free_host_bytes()),
+            Offload::Disk => (TierCosts::DISK, Box::new(Disk::new(directory)), u64::MAX),
             Offload::Auto | Offload::None => return None,
         };
         let ledger = Ledger::new();
         ledger.set_budget(cap.map_or(most, Bytes::get));
-        Some(Self { costs, ledger, disk })
+        Some(Self { costs, ledger, medium, is_disk: kind == Offload::Disk })
+    }
+
+    #[cfg(test)]
+    pub fn wrapped(self, wrap: impl FnOnce(Box<dyn Medium>) -> Box<dyn Medium>) -> Self {
+        Self { medium: wrap(self.medium), ..self }
+    }
+
+    pub fn free_bytes(&self) -> u64 {
+        self.ledger.budget().saturating_sub(self.ledger.reserved())
     }
 
     /// A file's data as an extent, if this tier is no faster than the file.
     pub fn adopt(&self, loader: &Arc<Loader>) -> Option<Arc<Extent>> {
-        let charge =
-            self.ledger.charge(0).ok().filter(|_| loader.is_file && self.disk.is_some())?;
+        let charge = self.ledger.charge(0).ok().filter(|_| loader.is_file && self.is_disk)?;
         Some(Arc::new(Extent { storage: Storage::Original(loader.clone()), charge }))
     }
 
-    /// Reserves the space for good, so that writing it later cannot fail for lack of room.
     pub fn allocate(&self, bytes: u64, backend: &dyn Backend) -> Result<Arc<Extent>> {
         let charge = self.ledger.charge(bytes).map_err(|_| {
             let [bytes, used, cap] =
@@ -63,11 +92,8 @@ impl Tier {
             );
             Error::new(ErrorKind::OverBudget, message)
         })?;
-        let storage = match &self.disk {
-            Some(disk) => Storage::Disk(disk.reserve(bytes)?),
-            None => Storage::Host(Mutex::new(backend.allocate_host(bytes)?)),
-        };
-        Ok(Arc::new(Extent { storage, charge }))
+        let storage = Storage::Own(self.medium.reserve(bytes, backend)?);
+        Ok(Arc::new(Extent { storage, charge: charge.granted() }))
     }
 }
 
@@ -85,6 +111,12 @@ pub(crate) struct Loader {
     pub is_file: bool,
 }
 
+impl Loader {
+    pub fn read_at(&self, offset: u64, bytes: &mut [u8]) -> Result<()> {
+        inside_run(|| (self.read)(offset, bytes))
+    }
+}
+
 type ReadAt = dyn Fn(u64, &mut [u8]) -> Result<()> + Send + Sync;
 
 /// A contiguous stretch of the tier, which is given back when this is dropped.
@@ -94,8 +126,7 @@ pub(crate) struct Extent {
 }
 
 enum Storage {
-    Host(Mutex<HostMemory>),
-    Disk(Stretch),
+    Own(Box<dyn Space>),
     /// The file that an unchanged value came from. It takes nothing from the tier.
     Original(Arc<Loader>),
 }
@@ -111,22 +142,14 @@ impl Extent {
 
     pub fn read(&self, offset: u64, bytes: &mut [u8]) -> Result<()> {
         match &self.storage {
-            Storage::Host(memory) => {
-                bytes.copy_from_slice(&(**lock(memory)).as_mut()[offset as usize..][..bytes.len()]);
-                Ok(())
-            }
-            Storage::Disk(stretch) => stretch.read(offset, bytes),
-            Storage::Original(loader) => (loader.read)(offset, bytes),
+            Storage::Own(space) => space.read(offset, bytes),
+            Storage::Original(loader) => loader.read_at(offset, bytes),
         }
     }
 
     pub fn write(&self, offset: u64, bytes: &[u8]) -> Result<()> {
         match &self.storage {
-            Storage::Host(memory) => {
-                (**lock(memory)).as_mut()[offset as usize..][..bytes.len()].copy_from_slice(bytes);
-                Ok(())
-            }
-            Storage::Disk(stretch) => stretch.write(offset, bytes),
+            Storage::Own(space) => space.write(offset, bytes),
             Storage::Original(_) => unreachable!("a value is copied before it is updated"),
         }
     }
@@ -134,7 +157,7 @@ impl Extent {
     /// The memory, if the tier is the host's.
     #[cfg(feature = "cuda")]
     pub(super) fn host_memory(&self) -> Option<&Mutex<HostMemory>> {
-        if let Storage::Host(memory) = &self.storage { Some(memory) } else { None }
+        if let Storage::Own(space) = &self.storage { space.host_memory() } else { None }
     }
 }
 

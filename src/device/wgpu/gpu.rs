@@ -89,6 +89,15 @@ impl Gpu {
         &self,
         calls: F,
     ) -> impl Future<Output = Result<T>> + use<'_, T, F> {
+        self.scoped(calls, ErrorKind::Device)
+    }
+
+    /// `shortage` is the kind of error for a lack of memory.
+    fn scoped<T, F: FnOnce() -> T>(
+        &self,
+        calls: F,
+        shortage: ErrorKind,
+    ) -> impl Future<Output = Result<T>> + use<'_, T, F> {
         let filters = [ErrorFilter::OutOfMemory, ErrorFilter::Internal, ErrorFilter::Validation];
         let [memory, internal, validation] = filters.map(|f| self.device.push_error_scope(f));
         let result = calls();
@@ -97,7 +106,12 @@ impl Gpu {
             for error in errors {
                 if let Some(error) = error.await {
                     self.is_alive()?;
-                    return Err(failure(error));
+                    return Err(match error {
+                        wgpu::Error::OutOfMemory { .. } => {
+                            Error::new(shortage, "the wgpu device is out of memory")
+                        }
+                        other => failure(other),
+                    });
                 }
             }
             self.is_alive().map(|()| result)
@@ -109,7 +123,8 @@ impl Gpu {
         self.device.poll(PollType::Poll).map_err(failure)?;
         let descriptor =
             wgpu::BufferDescriptor { label: None, size, usage, mapped_at_creation: false };
-        self.checked(|| Storage(self.device.create_buffer(&descriptor))).await
+        let create = || Storage(self.device.create_buffer(&descriptor));
+        self.scoped(create, ErrorKind::OutOfMemory).await
     }
 
     /// Submits what `record` encodes. Browsers give no index.

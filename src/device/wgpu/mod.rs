@@ -165,6 +165,11 @@ impl Backend for Wgpu {
     fn wait(&mut self) -> Pending<'_, ()> {
         self.gpu.idle().boxed()
     }
+
+    #[cfg(test)]
+    fn lose(&self) {
+        self.gpu.device.destroy();
+    }
 }
 
 /// Dispatches that go to the queue together, in one compute pass.

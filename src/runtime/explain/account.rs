@@ -2,10 +2,12 @@
 
 use std::sync::Arc;
 
+use rustc_hash::FxHashSet;
+
 use crate::graph::{DType, Graph};
 use crate::plan::{self, Command, Fused, Home, Reason};
+use crate::runtime::admission::Accepted;
 use crate::runtime::capture::Capture;
-use crate::runtime::planning::Accepted;
 use crate::runtime::{Device, Label, Origin, Residence};
 
 /// The name of all the arithmetic that tests a line's indices or its condition.
@@ -45,7 +47,9 @@ pub(in crate::runtime) struct Measurement {
 impl Account {
     pub fn new(device: &Device, capture: &Capture, accepted: &Accepted, origin: &Origin) -> Self {
         let plan = accepted.planned.plan.clone();
-        let staying = device.other_values(capture).into_iter().skip(accepted.evicted.len());
+        let evicted: FxHashSet<_> = accepted.evicted.iter().map(Arc::as_ptr).collect();
+        let staying = (device.other_values(capture).into_iter())
+            .filter(|value| value.resident_bytes() > 0 && !evicted.contains(&Arc::as_ptr(value)));
         let bystanders = staying.map(|value| Bystander {
             label: value.label.clone(),
             shape: value.shape.clone(),
@@ -66,7 +70,7 @@ impl Account {
             bystanders: bystanders.collect(),
             origin: origin.clone(),
             staging_bytes,
-            peak_bytes: plan.bytes() + staging_bytes + accepted.other_bytes,
+            peak_bytes: device.peak(accepted),
             new_input_bytes: arriving.map(|(_, value)| value.bytes()).sum(),
             plan,
         }

@@ -1,0 +1,80 @@
+//! Lowers the budget when the driver has less memory than the budget promised.
+//!
+//! A run allocates all that it needs before it changes anything, so it can be planned again.
+
+use std::io::Write;
+
+use super::Device;
+use crate::{Bytes, Error, ErrorKind, Result};
+
+/// The search for a budget at which one run works. If none does, the budget stays as it was.
+pub(super) struct Retreat<'a> {
+    device: &'a Device,
+    from: u64,
+    /// The least that the driver has refused to let the device hold in all, and its error.
+    shortage: Option<(u64, Error)>,
+    has_succeeded: bool,
+}
+
+impl<'a> Retreat<'a> {
+    pub fn new(device: &'a Device) -> Self {
+        Self { device, from: device.budget(), shortage: None, has_succeeded: false }
+    }
+
+    /// The driver would not let the device hold `demand` bytes. Giving up an eighth takes few
+    /// attempts, and leaves the driver some memory for its own needs.
+    pub fn lower(&mut self, demand: u64, error: Error) {
+        let planned = demand - self.device.shared.description.staging_bytes;
+        let budget = self.device.budget().min(demand - planned.div_ceil(8));
+        self.device.shared.ledger.set_budget(budget);
+        self.shortage = Some((demand, error));
+    }
+
+    /// A lowered budget is only an estimate. If `error` refuses a step, this raises the budget to
+    /// what the step needs, unless the user or the driver has ruled that out.
+    pub fn raise(&mut self, error: Error) -> Result<()> {
+        let shared = &self.device.shared;
+        let Some(needed) = error.fits_in_bytes() else { return Err(error) };
+        let budget = needed.min(shared.initial_budget);
+        let is_possible = self.shortage.as_ref().is_none_or(|&(demand, _)| budget < demand);
+        if is_possible && budget > self.device.budget() {
+            shared.ledger.set_budget(budget);
+            return Ok(());
+        }
+        let Some((demand, cause)) = self.shortage.take() else { return Err(error) };
+        let [demand, budget, needed] = [demand, shared.initial_budget, needed].map(Bytes::new);
+        let message = format!(
+            "{} ran out of memory before {demand}, although its budget is {budget}, and the step \
+             needs {needed}; stop other programs that use the device, or make the step smaller \
+             ({cause})",
+            self.device
+        );
+        Err(Error::new(ErrorKind::OutOfMemory, message))
+    }
+
+    /// Keeps the budget at which the run worked, so that later steps repeat its plan.
+    pub fn succeed(mut self) {
+        self.has_succeeded = true;
+        let (from, to) = (self.from, self.device.budget());
+        if let Some((demand, _)) = self.shortage.take().filter(|_| to < from) {
+            let [demand, from, to] = [demand, from, to].map(Bytes::new);
+            let warning = format!(
+                "warning: {} ran out of memory before {demand}, so tightrope lowered its budget \
+                 from {from} to {to} and planned again",
+                self.device
+            );
+            // The sweep of faults would print this thousands of times.
+            if !cfg!(test) {
+                _ = writeln!(std::io::stderr(), "{warning}");
+            }
+        }
+    }
+}
+
+impl Drop for Retreat<'_> {
+    fn drop(&mut self) {
+        if !self.has_succeeded {
+            self.device.shared.ledger.set_budget(self.from);
+        }
+    }
+}

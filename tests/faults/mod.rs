@@ -1,0 +1,289 @@
+//! Fails each call that a small training run makes of its device and its tier, in turn.
+//!
+//! The wrappers implement private traits, so this is built with the library's unit tests.
+
+#[path = "../support/mod.rs"]
+mod support;
+
+mod script;
+mod wrappers;
+
+use script::{Clean, Failure, Run, STAGES, Stage};
+use support::tiny::{TIGHT, Tiny};
+use support::{assert_close, kinds, with_room};
+use wrappers::{Call, Fault, INJECTED, Injector};
+
+use crate::{Device, DeviceKind, ErrorKind, Offload};
+
+const TIERS: [Offload; 2] = [Offload::Host, Offload::Disk];
+
+fn open(kind: DeviceKind, tier: Offload, room: u64) -> (Device, Injector) {
+    Injector::open(with_room(kind, tier, room))
+}
+
+/// Nothing is left once the user has dropped everything.
+#[track_caller]
+fn assert_empty(device: &Device) {
+    device.release_cache();
+    let memory = device.memory();
+    let left = memory.reserved_bytes - memory.staging_bytes;
+    assert_eq!([left, memory.offloaded_bytes, device.counters().nodes], [0; 3], "{memory}");
+}
+
+struct Sweep {
+    device: Device,
+    injector: Injector,
+    clean: Clean,
+    /// How often a run makes each call.
+    counts: Vec<(Call, usize)>,
+}
+
+impl Sweep {
+    fn new(kind: DeviceKind, tier: Offload) -> Self {
+        let (device, injector) = open(kind, tier, TIGHT);
+        // These calls are made only the first time, so they fail now.
+        let mut first = Run::new(&device);
+        for stage in STAGES {
+            for call in [Call::Compile, Call::Start] {
+                injector.arm(call, 0, Fault::Error);
+                let outcome = first.attempt(stage);
+                assert_eq!(outcome.is_err(), injector.take_fired(), "{outcome:?}");
+                if outcome.is_ok() {
+                    break;
+                }
+                if call == Call::Start {
+                    first.attempt(stage).unwrap();
+                }
+            }
+        }
+        injector.arm(Call::Start, usize::MAX, Fault::Error);
+        let (first, clean) = (first.finish(), Clean::on(&device));
+        assert!(first == clean.result);
+        assert_close(&clean.result, &Clean::on(&Device::cpu()).result, 1e-4);
+        assert_empty(&device);
+
+        let calls = || Call::OF_DEVICE.into_iter().chain(Call::OF_TIER);
+        let (before, mut run) =
+            (Vec::from_iter(calls().map(|c| injector.count(c))), Run::new(&device));
+        STAGES.into_iter().for_each(|stage| run.attempt(stage).unwrap());
+        let counts = calls().zip(before).map(|(call, was)| (call, injector.count(call) - was));
+        let counts: Vec<_> = counts.collect();
+        // CUDA copies to and from pinned memory by itself.
+        let is_bypassed =
+            |call| (kind, tier) == (DeviceKind::Cuda, Offload::Host) && call == Call::TierWrite;
+        assert!(counts.iter().all(|&(call, count)| count > 0 || is_bypassed(call)), "{counts:?}");
+        drop(run);
+        assert_empty(&device);
+        Self { device, injector, clean, counts }
+    }
+
+    /// Each call of these kinds, and how many of its kind come before it.
+    fn points(&self, calls: &[Call]) -> Vec<(Call, usize)> {
+        let counts = self.counts.iter().filter(|(call, _)| calls.contains(call));
+        counts.flat_map(|&(call, count)| (0..count).map(move |passing| (call, passing))).collect()
+    }
+
+    /// Runs with one fault, recovers, and carries on. Returns whether that needed the last save.
+    fn inject(&self, (call, passing): (Call, usize), fault: Fault) -> bool {
+        let case = format!("{fault:?} at {call:?} {passing} on {}", self.device);
+        let (mut run, mut recoveries) = (Run::new(&self.device), Vec::new());
+        self.injector.arm(call, passing, fault);
+        for stage in STAGES {
+            let outcome = run.attempt(stage);
+            assert_eq!(outcome.is_err(), self.injector.take_fired(), "{case}: {outcome:?}");
+            let Err(failure) = outcome else { continue };
+            match (fault, &failure) {
+                (Fault::Error, Failure::Error(error)) => {
+                    let is_tier = Call::OF_TIER.contains(&call);
+                    let kind = if is_tier { ErrorKind::Io } else { ErrorKind::Device };
+                    assert_eq!((error.kind(), &error.to_string()[..]), (kind, INJECTED), "{case}");
+                }
+                (Fault::Stall, Failure::Dropped) | (Fault::Panic, Failure::Panicked) => {}
+                _ => panic!("{case}: {failure:?}"),
+            }
+            recoveries.push(run.recover(stage, &self.clean));
+        }
+        let [was_poisoned] = recoveries[..] else { panic!("{case}: it never came") };
+        // Memory and disk space are taken before the first update.
+        assert!(!was_poisoned || !matches!(call, Call::Allocate | Call::TierReserve), "{case}");
+        assert!(run.finish() == self.clean.result, "{case}: the numbers differ");
+        assert_empty(&self.device);
+        was_poisoned
+    }
+
+    /// Has the driver refuse one allocation. Returns whether the run absorbed that.
+    fn refuse(&self, (call, passing): (Call, usize)) -> bool {
+        let (budget, mut run) = (self.injector.ledger.budget(), Run::new(&self.device));
+        let mut was_absorbed = true;
+        self.injector.arm(call, passing, Fault::OutOfMemory);
+        for stage in STAGES {
+            if let Err(failure) = run.attempt(stage) {
+                let is_typed =
+                    matches!(&failure, Failure::Error(e) if e.kind() == ErrorKind::OutOfMemory);
+                assert!(is_typed, "allocation {passing}: {failure:?}");
+                assert_eq!(self.device.memory().budget_bytes, budget);
+                assert!(!run.recover(stage, &self.clean));
+                was_absorbed = false;
+            }
+            let memory = self.device.memory();
+            assert!(memory.reserved_bytes <= memory.budget_bytes);
+        }
+        assert!(self.injector.take_fired());
+        assert_close(&run.finish(), &self.clean.result, 1e-4);
+        assert_empty(&self.device);
+        self.injector.ledger.set_budget(budget);
+        was_absorbed
+    }
+}
+
+/// `TIGHTROPE_FAULT_STRIDE=N` takes every N-th call of each kind, instead of every `default`-th.
+fn sample(points: Vec<(Call, usize)>, default: usize) -> Vec<(Call, usize)> {
+    let stride = std::env::var("TIGHTROPE_FAULT_STRIDE").map_or(default, |n| n.parse().unwrap());
+    points.into_iter().filter(|(_, passing)| passing % stride == 0).collect()
+}
+
+fn sweep(kind: DeviceKind) {
+    for tier in TIERS.into_iter().filter(|_| kinds().contains(&kind)) {
+        let sweep = Sweep::new(kind, tier);
+        let stride = if kind == DeviceKind::Cpu { 1 } else { 11 };
+        let of_device = sweep.points(&Call::OF_DEVICE);
+        let mut report = format!("{kind}, {tier:?}: {:?}", sweep.counts);
+        for (fault, points) in [
+            (
+                Fault::Error,
+                sample([of_device.clone(), sweep.points(&Call::OF_TIER)].concat(), stride),
+            ),
+            (Fault::Stall, sample(of_device.clone(), 2 * stride)),
+            (Fault::Panic, sample(of_device, 5 * stride)),
+        ] {
+            let poisoned = points.iter().filter(|&&point| sweep.inject(point, fault)).count();
+            assert!(fault == Fault::Panic || (1..points.len()).contains(&poisoned));
+            report += &format!("\n  {fault:?}: {} faults, {poisoned} poisoned", points.len());
+        }
+        let points = sample(sweep.points(&[Call::Allocate]), stride);
+        let absorbed = points.iter().filter(|&&point| sweep.refuse(point)).count();
+        println!("{report}\n  OutOfMemory: {} faults, {absorbed} planned around", points.len());
+    }
+}
+
+#[test]
+fn each_call_fails_in_turn_on_cpu() {
+    sweep(DeviceKind::Cpu);
+}
+
+#[test]
+fn each_call_fails_in_turn_on_wgpu() {
+    sweep(DeviceKind::Wgpu);
+}
+
+#[test]
+fn each_call_fails_in_turn_on_cuda() {
+    sweep(DeviceKind::Cuda);
+}
+
+#[test]
+fn a_lost_device_gives_only_errors_and_the_last_save_trains_on_in_another() {
+    for &kind in kinds() {
+        let sweep = Sweep::new(kind, Offload::Host);
+        // Each needs a new device, so the default is the middle call of each kind.
+        let middles = sweep.counts.iter().map(|&(call, count)| (call, count / 2));
+        let points = match std::env::var_os("TIGHTROPE_FAULT_STRIDE") {
+            Some(_) => sample(sweep.points(&Call::OF_DEVICE), 1),
+            None => middles.filter(|(call, _)| Call::OF_DEVICE.contains(call)).collect(),
+        };
+        for &(call, passing) in &points {
+            let (device, injector) = open(kind, Offload::Host, TIGHT);
+            let mut run = Run::new(&device);
+            injector.arm(call, passing, Fault::Loss);
+            let failed = STAGES.into_iter().position(|stage| run.attempt(stage).is_err());
+            assert!(injector.take_fired(), "{call:?} {passing} on {kind}");
+            assert!(sweep.clean.result.starts_with(run.numbers()), "a wrong number was read");
+            for stage in [Stage::Hold, Stage::Step, Stage::Evaluate] {
+                let outcome = run.attempt(stage);
+                let kinds = [ErrorKind::Device, ErrorKind::Poisoned, ErrorKind::Io];
+                let is_typed =
+                    matches!(&outcome, Err(Failure::Error(e)) if kinds.contains(&e.kind()));
+                assert!(is_typed, "{stage:?} after {call:?} {passing} on {kind}: {outcome:?}");
+            }
+            drop(run);
+            assert_empty(&device);
+
+            let failed = STAGES[failed.unwrap_or(STAGES.len() - 1)];
+            let mut resumed = Run::new(&sweep.device);
+            resumed.load(failed, &sweep.clean);
+            for stage in [Stage::Step, Stage::Accumulate, Stage::Apply] {
+                if stage as usize >= failed as usize {
+                    resumed.attempt(stage).unwrap();
+                }
+            }
+            assert!(sweep.clean.result.ends_with(&resumed.finish()));
+        }
+        println!("{kind}: {} losses", points.len());
+    }
+}
+
+#[test]
+fn a_driver_with_less_than_the_budget_gets_a_smaller_plan() {
+    let expected = Tiny::trained(&Device::cpu(), [12; 3]);
+    for &kind in kinds() {
+        let (device, injector) = open(kind, Offload::Host, 1 << 30);
+        let budget = device.memory().budget_bytes;
+        let staging = budget - (1 << 30);
+        let model = Tiny::new(&device);
+        let mut optimizer = model.optimizer();
+
+        injector.set_capacity(staging + 512);
+        let error = optimizer.step(|| model.loss(12)).unwrap_err();
+        assert_eq!(error.kind(), ErrorKind::OutOfMemory);
+        assert!(error.to_string().contains("stop other programs"), "{error}");
+        assert_eq!(device.memory().budget_bytes, budget);
+
+        injector.set_capacity(staging + 2 * TIGHT);
+        let mut step = || {
+            optimizer.step(|| model.loss(12)).map(drop).unwrap();
+            device.counters().plans
+        };
+        let plans = step();
+        assert_eq!([step(), step()], [plans; 2], "later steps keep the smaller plan");
+        assert_close(&model.weights(), &expected, 1e-4);
+        let memory = device.memory();
+        assert_eq!(memory.initial_budget_bytes, budget);
+        assert!((staging + TIGHT..budget).contains(&memory.budget_bytes), "{memory}");
+        assert!(memory.peak_bytes <= staging + 2 * TIGHT && memory.offloaded_bytes > 0);
+        assert!(memory.to_string().contains("lowered from"));
+    }
+}
+
+#[test]
+fn a_passing_shortage_does_not_refuse_a_larger_step_later() {
+    let (device, injector) = open(DeviceKind::Cpu, Offload::None, 1 << 30);
+    let x = crate::Tensor::ones(&device, [256, 8]).eval().unwrap();
+    injector.arm(Call::Allocate, 0, Fault::OutOfMemory);
+    assert_eq!(x.matmul(x.t()).sum(..).item::<f32>().unwrap(), 256.0 * 256.0 * 8.0);
+    let lowered = device.memory().budget_bytes;
+    assert!(lowered < 1 << 20);
+
+    let large = crate::Tensor::ones(&device, [1 << 20]);
+    assert!(device.plan([&large]).unwrap().peak_bytes() >= 4 << 20);
+    assert_eq!(device.memory().budget_bytes, lowered, "a dry run changes nothing");
+    large.eval().map(drop).unwrap();
+    assert!(device.memory().budget_bytes < 5 << 20);
+    let too_large = crate::Tensor::ones(&device, [1 << 28]).eval().unwrap_err();
+    assert_eq!(too_large.kind(), ErrorKind::OverBudget);
+}
+
+#[test]
+fn a_future_that_is_dropped_before_its_turn_changes_nothing() {
+    let (device, injector) = open(DeviceKind::Cpu, Offload::Host, TIGHT);
+    let (clean, mut run) = (Clean::on(&device), Run::new(&device));
+    for stage in STAGES {
+        injector.arm(Call::Submit, 0, Fault::Stall);
+        let mut other = Box::pin(Tiny::new(&device).loss(5).item_async::<f32>());
+        assert!(futures::FutureExt::now_or_never(&mut other).is_none());
+        assert!(matches!(run.attempt(stage), Err(Failure::Dropped)));
+        drop(other);
+        assert!(!run.recover(stage, &clean));
+    }
+    assert!(run.finish() == clean.result);
+    assert_empty(&device);
+}
