@@ -95,7 +95,7 @@ impl Gpt2Config {
             ("n_positions", self.n_positions, 1 << 24),
             ("n_embd", self.n_embd, 1 << 20),
             ("n_inner", self.n_inner.unwrap_or(1), 1 << 22),
-            ("n_head", self.n_head, self.n_embd),
+            ("n_head", self.n_head, self.n_embd.min(1 << 12)),
             ("n_layer", self.n_layer, 1 << 12),
         ])?;
         check_divides(("n_head", self.n_head), ("n_embd", self.n_embd))?;

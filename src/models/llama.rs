@@ -107,6 +107,8 @@ impl LlamaConfig {
             ("num_key_value_heads", self.num_key_value_heads, self.num_attention_heads),
             ("head_dim", self.head_dim, 1 << 14),
         ])?;
+        let queries = self.num_attention_heads * self.head_dim;
+        check_sizes(&[("num_attention_heads × head_dim", queries, 1 << 22)])?;
         check_divides(
             ("num_key_value_heads", self.num_key_value_heads),
             ("num_attention_heads", self.num_attention_heads),
@@ -117,7 +119,7 @@ impl LlamaConfig {
         let (width, layers) = (self.hidden_size, self.num_hidden_layers);
         check_weights(&[
             [if self.tie_word_embeddings { 1 } else { 2 }, self.vocab_size, width],
-            [2 * layers, width, self.num_attention_heads * self.head_dim],
+            [2 * layers, width, queries],
             [2 * layers, width, self.num_key_value_heads * self.head_dim],
             [3 * layers, width, self.intermediate_size],
         ])?;

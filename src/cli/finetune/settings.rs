@@ -203,6 +203,12 @@ impl Settings {
                 "a batch of {batch} × {seq} is more than 2³¹ tokens; lower --batch"
             )));
         }
+        // With more, the scores of all heads may not even have a shape.
+        if (batch * seq) as u64 * seq as u64 > 1 << 44 {
+            return Err(invalid(format!(
+                "a batch of {batch} × {seq} has more than 2⁴⁴ attention scores; lower --seq or --batch"
+            )));
+        }
         if self.eval_every.is_some() && self.eval.is_none() {
             return Err(invalid("--eval-every needs --eval FILE".into()));
         }

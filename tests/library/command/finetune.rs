@@ -245,6 +245,21 @@ fn a_model_far_larger_than_the_budget_is_planned_from_its_config() {
 }
 
 #[test]
+fn the_largest_batches_of_the_widest_heads_are_refused_without_a_panic() {
+    let lab = Lab::new(GPT2);
+    let config = json!({ "model_type": "llama", "num_hidden_layers": 1, "hidden_size": 2,
+        "num_attention_heads": 4096, "head_dim": 1024, "max_position_embeddings": 1 << 24 });
+    lab.write("wide.json", config.to_string());
+    for (shape, cause) in [
+        ("--batch 100 --seq 16777216", "attention scores; lower --seq"),
+        ("--batch 1 --seq 4194304", "a stored tensor may have"),
+        ("--batch 2147483647 --seq 1", "a stored tensor may have"),
+    ] {
+        lab.finetune(&format!("--dry-run --model wide.json {shape}")).fails(1, cause);
+    }
+}
+
+#[test]
 fn a_model_in_shards_trains_as_the_whole_one_does() {
     let lab = Lab::new(GPT2);
     let expected = lab.losses("");
