@@ -21,4 +21,6 @@ static CHOSEN: LazyLock<Target> = LazyLock::new(|| {
     TARGETS.iter().find(|target| target.0 == name).expect("there is no such target").1
 });
 
-libfuzzer_sys::fuzz_target!(|input: &[u8]| _ = CHOSEN(input));
+libfuzzer_sys::fuzz_target!(|input: &[u8]| {
+    CHOSEN(input);
+});
