@@ -74,7 +74,9 @@ impl<'a> Retreat<'a> {
 impl Drop for Retreat<'_> {
     fn drop(&mut self) {
         if !self.has_succeeded {
-            self.device.shared.ledger.set_budget(self.from);
+            // The run may have taken memory under a raised budget.
+            let ledger = &self.device.shared.ledger;
+            ledger.set_budget(self.from.max(ledger.reserved()));
         }
     }
 }

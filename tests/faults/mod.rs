@@ -266,6 +266,9 @@ fn a_passing_shortage_does_not_refuse_a_larger_step_later() {
     let large = crate::Tensor::ones(&device, [1 << 20]);
     assert!(device.plan([&large]).unwrap().peak_bytes() >= 4 << 20);
     assert_eq!(device.memory().budget_bytes, lowered, "a dry run changes nothing");
+    injector.arm(Call::Submit, 0, Fault::Error);
+    assert_eq!(large.eval().unwrap_err().kind(), ErrorKind::Device);
+    assert!(device.memory().reserved_bytes <= device.memory().budget_bytes);
     large.eval().map(drop).unwrap();
     assert!(device.memory().budget_bytes < 5 << 20);
     let too_large = crate::Tensor::ones(&device, [1 << 28]).eval().unwrap_err();
