@@ -58,7 +58,7 @@ fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
 }
 
-#[cfg(test)]
+// So that `models` is written as it would be in a crate of its own.
 extern crate self as tightrope;
 
 #[cfg(test)]

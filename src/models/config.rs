@@ -4,8 +4,7 @@ use std::fmt::Display;
 
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value, json};
-
-use crate::{Bytes, Error, ErrorKind, Result};
+use tightrope::{Bytes, Error, ErrorKind, Result};
 
 /// Real configs are a few kilobytes, or under two megabytes with a classifier's labels.
 const MAX_CONFIG: Bytes = Bytes::mib(4);

@@ -1,12 +1,14 @@
 //! GPT-2.
 
+use std::ops::Range;
+
 use serde_json::json;
+use tightrope::io::Safetensors;
+use tightrope::nn::{Dropout, Embedding, Init, KvCache, LayerNorm, Linear};
+use tightrope::{Device, Result, Tensor, module, scope};
 
 use super::config::{Fields, check_divides, check_fractions, check_sizes, check_weights};
 use super::decoder::{self, Past};
-use crate::io::Safetensors;
-use crate::nn::{Dropout, Embedding, Init, KvCache, LayerNorm, Linear};
-use crate::{Device, Result, Tensor, module, scope};
 
 /// The settings of a [`Gpt2`], named as in `config.json`.
 #[derive(Clone, Debug)]
@@ -127,6 +129,7 @@ pub struct Gpt2 {
 }
 
 module!(Gpt2 { transformer, lm_head });
+decoder::forward_and_loss!(Gpt2, n_positions);
 
 impl Gpt2 {
     /// A model with random weights. They take no memory or time until a step needs them.
@@ -166,24 +169,13 @@ impl Gpt2 {
         &self.config
     }
 
-    /// Maps tokens `[batch, length]` to the logits of each next token, `[batch, length, vocab_size]`.
-    ///
-    /// # Panics
-    /// If the length is more than `n_positions`.
-    #[track_caller]
-    pub fn forward(&self, tokens: &Tensor) -> Tensor {
-        self.logits(&self.hidden(tokens, None))
-    }
-
-    /// The mean cross-entropy of predicting `targets` from `tokens`, both `[batch, length]`.
-    #[track_caller]
-    pub fn loss(&self, tokens: &Tensor, targets: &Tensor) -> Tensor {
-        decoder::cross_entropy(&self.forward(tokens), targets)
-    }
-
-    pub(super) fn hidden(&self, tokens: &Tensor, mut cache: Option<&mut KvCache>) -> Tensor {
+    pub(super) fn hidden(
+        &self,
+        tokens: &Tensor,
+        positions: Range<usize>,
+        mut cache: Option<&mut KvCache>,
+    ) -> Tensor {
         let Transformer { wte, wpe, drop, h, ln_f } = &self.transformer;
-        let positions = decoder::positions(tokens, cache.as_deref(), self.config.n_positions);
         let placed = match cache {
             // As an index, the position is no part of the plan, so every token has the same one.
             Some(_) => {

@@ -1,12 +1,12 @@
 //! Any of the language models, chosen by its config.
 
 use serde_json::json;
+use tightrope::io::Safetensors;
+use tightrope::nn::{KvCache, Module, Visitor};
+use tightrope::{DType, Device, Result, Tensor};
 
 use super::config::Fields;
-use super::{Gpt2, Gpt2Config, Llama, LlamaConfig};
-use crate::io::Safetensors;
-use crate::nn::{KvCache, Module, Visitor};
-use crate::{DType, Device, Result, Tensor};
+use super::{Gpt2, Gpt2Config, Llama, LlamaConfig, decoder};
 
 /// A model that predicts the next token, of whichever architecture its `config.json` names.
 ///
@@ -104,11 +104,13 @@ impl LanguageModel {
     ///
     /// # Panics
     /// If the length is more than the context.
+    #[track_caller]
     pub fn forward(&self, tokens: &Tensor) -> Tensor {
         each!(self, model => model.forward(tokens))
     }
 
     /// The mean cross-entropy of predicting `targets` from `tokens`, both `[batch, length]`.
+    #[track_caller]
     pub fn loss(&self, tokens: &Tensor, targets: &Tensor) -> Tensor {
         each!(self, model => model.loss(tokens, targets))
     }
@@ -121,9 +123,10 @@ impl LanguageModel {
     ///
     /// # Panics
     /// If the cache or the context has no room for the tokens.
+    #[track_caller]
     pub fn next_logits(&self, tokens: &Tensor, cache: &mut KvCache) -> Result<Tensor> {
-        let logits =
-            each!(self, model => model.logits(&model.hidden(tokens, Some(cache)).select(1, -1)));
+        let positions = decoder::positions(tokens, Some(cache), self.context());
+        let logits = each!(self, model => model.logits(&model.hidden(tokens, positions, Some(cache)).select(1, -1)));
         cache.commit(&logits.cast(DType::F32))
     }
 }

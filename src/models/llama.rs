@@ -1,15 +1,17 @@
 //! The Llama family: Llama 1 to 3, SmolLM, TinyLlama and others whose `model_type` is `llama`.
 
+use std::ops::Range;
+
 use serde_json::json;
+use tightrope::io::Safetensors;
+use tightrope::nn::{Dropout, Embedding, Init, KvCache, Linear, RmsNorm};
+use tightrope::{Device, Result, Tensor, module, scope};
 
 use super::config::{
     Fields, check_divides, check_fractions, check_sizes, check_weights, unsupported,
 };
 use super::decoder::{self, Past};
 use super::rotary::{Rotary, Rotation};
-use crate::io::Safetensors;
-use crate::nn::{Dropout, Embedding, Init, KvCache, Linear, RmsNorm};
-use crate::{Device, Result, Tensor, module, scope};
 
 /// The settings of a [`Llama`], named as in `config.json`.
 #[derive(Clone, Debug)]
@@ -156,6 +158,7 @@ pub struct Llama {
 }
 
 module!(Llama { model, lm_head });
+decoder::forward_and_loss!(Llama, max_position_embeddings);
 
 impl Llama {
     /// A model with random weights. They take no memory or time until a step needs them.
@@ -190,25 +193,13 @@ impl Llama {
         &self.config
     }
 
-    /// Maps tokens `[batch, length]` to the logits of each next token, `[batch, length, vocab_size]`.
-    ///
-    /// # Panics
-    /// If the length is more than `max_position_embeddings`.
-    #[track_caller]
-    pub fn forward(&self, tokens: &Tensor) -> Tensor {
-        self.logits(&self.hidden(tokens, None))
-    }
-
-    /// The mean cross-entropy of predicting `targets` from `tokens`, both `[batch, length]`.
-    #[track_caller]
-    pub fn loss(&self, tokens: &Tensor, targets: &Tensor) -> Tensor {
-        decoder::cross_entropy(&self.forward(tokens), targets)
-    }
-
-    pub(super) fn hidden(&self, tokens: &Tensor, mut cache: Option<&mut KvCache>) -> Tensor {
+    pub(super) fn hidden(
+        &self,
+        tokens: &Tensor,
+        positions: Range<usize>,
+        mut cache: Option<&mut KvCache>,
+    ) -> Tensor {
         let Self { config, model, .. } = self;
-        let positions =
-            decoder::positions(tokens, cache.as_deref(), config.max_position_embeddings);
         let rotation = config.rotary.at(tokens.device(), positions, config.head_dim);
         let mut x = scope("embedding", || model.embed_tokens.forward(tokens));
         for (layer, block) in model.layers.iter().enumerate() {

@@ -1,11 +1,11 @@
 //! ResNet, with the parameter names of `timm` and `torchvision`.
 
 use serde_json::json;
+use tightrope::io::Safetensors;
+use tightrope::nn::{BatchNorm, Conv2d, Fan, Init, Linear};
+use tightrope::{Conv, Device, Pool, Result, Tensor, module, scope};
 
 use super::config::{Fields, check_sizes, check_weights};
-use crate::io::Safetensors;
-use crate::nn::{BatchNorm, Conv2d, Fan, Init, Linear};
-use crate::{Conv, Device, Pool, Result, Tensor, module, scope};
 
 /// Each architecture, with the blocks in its four stages and whether they are bottlenecks.
 const ARCHITECTURES: [(&str, [usize; 4], bool); 5] = [

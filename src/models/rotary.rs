@@ -5,9 +5,9 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use serde_json::json;
+use tightrope::{Device, Result, Tensor};
 
 use super::config::{Fields, unsupported};
-use crate::{Device, Result, Tensor};
 
 #[derive(Clone, Debug)]
 pub struct Rotary {

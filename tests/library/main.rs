@@ -16,6 +16,7 @@ mod failures;
 mod files;
 mod fixtures;
 mod graph;
+mod layers;
 mod ledger;
 mod limits;
 mod memory;

@@ -7,6 +7,7 @@ use tightrope::nn::{KvCache, Module};
 use tightrope::optim::Sgd;
 use tightrope::{DType, Device, Offload, Tensor};
 
+use crate::mistakes::assert_panics;
 use crate::support::*;
 
 /// What `benches/model_references.py` printed.
@@ -49,6 +50,12 @@ pub fn language_model(device: &Device, case: &Value) -> (LanguageModel, [Tensor;
     fill(&model);
     let tokens = ((pattern(device, "tokens", [2, 13]) + 0.5) * 11.0).cast(DType::I32);
     (model, [0, 1].map(|shift| tokens.narrow(1, shift, 12)))
+}
+
+#[test]
+fn targets_of_another_shape_are_a_mistake_even_if_there_are_as_many() {
+    let (model, [x, y]) = language_model(&Device::cpu(), &references("language_models")[0]);
+    assert_panics("targets [12, 2] do not match tokens [2, 12]", || model.loss(&x, &y.t()));
 }
 
 #[test]
