@@ -9,6 +9,7 @@ use cudarc::nvrtc::sys;
 use rayon::prelude::*;
 
 use super::cache;
+use super::loading::{Missing, missing};
 use crate::device::gpu::chain::chain_source;
 use crate::device::gpu::custom::custom_cuda;
 use crate::device::gpu::{Dialect, source};
@@ -31,7 +32,7 @@ pub(super) const CUDA_C: Dialect = Dialect {
     custom: custom_cuda,
 };
 
-/// All that is called. cudarc would panic at one that is missing.
+/// All that is called.
 const FUNCTIONS: &str = "nvrtcVersion nvrtcGetNumSupportedArchs nvrtcGetSupportedArchs nvrtcCreateProgram \
 nvrtcDestroyProgram nvrtcCompileProgram nvrtcGetProgramLogSize nvrtcGetProgramLog nvrtcGetPTXSize \
 nvrtcGetPTX nvrtcGetCUBINSize nvrtcGetCUBIN";
@@ -52,19 +53,17 @@ fn failure(error: NvrtcError) -> Error {
 impl Compiler {
     pub fn new(gpu: c_int, cache: Option<PathBuf>) -> Result<Self> {
         let unavailable = |message: String| Error::new(ErrorKind::Unavailable, message);
-        // SAFETY: this only tries to load NVRTC, whose initialisers are trusted.
-        if !unsafe { sys::is_culib_present() } {
-            return Err(unavailable(
-                "NVRTC was not found; install the CUDA toolkit 12 or 13, or the `nvidia-cuda-nvrtc` \
-                 package, and put libnvrtc on the library path"
-                    .into(),
-            ));
-        }
-        // SAFETY: the library is present, and nothing is called through these names.
-        let is_missing =
-            |name: &&str| unsafe { sys::culib().get::<fn()>(name.as_bytes()) }.is_err();
-        if let Some(name) = FUNCTIONS.split(' ').find(is_missing) {
-            return Err(unavailable(format!("this NVRTC has no `{name}`; install NVRTC 12 or 13")));
+        if let Some(missing) = missing!(sys, FUNCTIONS) {
+            return Err(unavailable(match missing {
+                Missing::Library => {
+                    "NVRTC was not found; install the CUDA toolkit 12 or 13, or the \
+                    `nvidia-cuda-nvrtc` package, and put libnvrtc on the library path"
+                        .into()
+                }
+                Missing::Function(name) => {
+                    format!("this NVRTC has no `{name}`; install NVRTC 12 or 13")
+                }
+            }));
         }
         let (mut count, [mut major, mut minor]) = (0, [0; 2]);
         // SAFETY: the last call writes as many integers as the one before said, and the others one each.

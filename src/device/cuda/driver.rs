@@ -8,10 +8,11 @@ use std::sync::Arc;
 use cudarc::driver::sys::{self, CUdevice_attribute};
 use cudarc::driver::{DriverError, result};
 
+use super::loading::{Missing, missing};
 use crate::graph::kernel::WORKGROUP;
 use crate::{Error, ErrorKind, Result};
 
-/// All that is called, each in every driver since CUDA 11. cudarc would panic at one that is missing.
+/// All that is called, each in every driver since CUDA 11.
 const FUNCTIONS: &str = "cuInit cuDeviceGet cuDeviceGetCount cuDeviceGetName cuDeviceGetAttribute \
 cuDevicePrimaryCtxRetain cuDevicePrimaryCtxRelease_v2 cuCtxSetCurrent cuCtxSynchronize \
 cuMemGetInfo_v2 cuMemAlloc_v2 cuMemFree_v2 cuMemHostAlloc cuMemFreeHost cuMemcpyHtoD_v2 \
@@ -37,17 +38,13 @@ unsafe impl Sync for Context {}
 impl Context {
     pub fn open(index: usize) -> Result<Arc<Self>> {
         let unavailable = |message: String| Error::new(ErrorKind::Unavailable, message);
-        // SAFETY: this only tries to load the driver library, whose initialisers are trusted.
-        if !unsafe { sys::is_culib_present() } {
-            return Err(unavailable("libcuda was not found; install NVIDIA's driver".into()));
-        }
-        // SAFETY: the library is present, and nothing is called through these names.
-        let is_missing =
-            |name: &&str| unsafe { sys::culib().get::<fn()>(name.as_bytes()) }.is_err();
-        if let Some(name) = FUNCTIONS.split(' ').find(is_missing) {
-            return Err(unavailable(format!(
-                "this NVIDIA driver has no `{name}`; install one for CUDA 12 or 13"
-            )));
+        if let Some(missing) = missing!(sys, FUNCTIONS) {
+            return Err(unavailable(match missing {
+                Missing::Library => "libcuda was not found; install NVIDIA's driver".into(),
+                Missing::Function(name) => {
+                    format!("this NVIDIA driver has no `{name}`; install one for CUDA 12 or 13")
+                }
+            }));
         }
         let count = result::init().and_then(|()| result::device::get_count()).map_err(|error| {
             unavailable(format!("the NVIDIA driver has no usable GPU: {:?}", error.0))

@@ -6,6 +6,7 @@ mod cache;
 mod compiler;
 mod copies;
 mod driver;
+mod loading;
 mod self_check;
 mod stopwatch;
 

@@ -14,11 +14,12 @@ use problem::{Matrix, Problem};
 use rustc_hash::FxHashMap;
 
 use super::driver::Context;
+use super::loading::missing;
 use crate::graph::DType;
 use crate::graph::kernel::{Kernel, Launch};
 use crate::{Error, ErrorKind, Result};
 
-/// All that is called. cudarc would panic at one that is missing.
+/// All that is called.
 const FUNCTIONS: &str = "cublasLtCreate cublasLtDestroy cublasLtMatmul cublasLtMatmulAlgoGetHeuristic \
     cublasLtMatmulDescCreate cublasLtMatmulDescDestroy cublasLtMatmulDescSetAttribute \
     cublasLtMatmulPreferenceCreate cublasLtMatmulPreferenceDestroy cublasLtMatmulPreferenceSetAttribute \
@@ -62,11 +63,7 @@ fn pointer<T>(value: &T) -> *const c_void {
 }
 
 pub(super) fn is_installed() -> bool {
-    // SAFETY: this only loads the library, whose initialisers are trusted, and calls nothing.
-    unsafe {
-        sys::is_culib_present()
-            && FUNCTIONS.split(' ').all(|name| sys::culib().get::<fn()>(name.as_bytes()).is_ok())
-    }
+    missing!(sys, FUNCTIONS).is_none()
 }
 
 impl Blas {

@@ -1,0 +1,27 @@
+//! Finds out whether one of NVIDIA's libraries can be used. cudarc would panic at a call that cannot
+//! be made.
+
+/// Why a library cannot be used.
+pub(super) enum Missing {
+    Library,
+    Function(&'static str),
+}
+
+/// What is [`Missing`], if anything is, given the library's `sys` module of cudarc and the names of
+/// all the functions that are called, with spaces between.
+macro_rules! missing {
+    ($sys:ident, $functions:expr) => {{
+        use $crate::device::cuda::loading::Missing;
+        // SAFETY: this loads the library, whose initialisers are trusted, and calls none of the names.
+        unsafe {
+            match $sys::is_culib_present() {
+                false => Some(Missing::Library),
+                true => ($functions.split(' '))
+                    .find(|name| $sys::culib().get::<fn()>(name.as_bytes()).is_err())
+                    .map(Missing::Function),
+            }
+        }
+    }};
+}
+
+pub(super) use missing;

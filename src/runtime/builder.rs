@@ -1,0 +1,177 @@
+//! The settings of a device, and how one is opened.
+
+use std::path::PathBuf;
+use std::sync::{Arc, Mutex};
+
+use super::Device;
+use super::census::NodeList;
+use super::device::{Counts, Shared};
+use super::engine::Engine;
+use super::registry::Registry;
+use super::turns::Turns;
+use crate::device::{self, Backend, DeviceKind, Ledger, Offload, Settings, Tier};
+use crate::graph::{Limits, Profile};
+use crate::{Bytes, Result};
+
+/// The settings of a [`Device`].
+#[derive(Clone, Debug, Default)]
+#[must_use]
+pub struct DeviceBuilder {
+    kind: Option<DeviceKind>,
+    budget: Option<Bytes>,
+    settings: Settings,
+    scrub: bool,
+    unoptimized: bool,
+    offload: Offload,
+    offload_cap: Option<Bytes>,
+    offload_directory: Option<PathBuf>,
+}
+
+impl DeviceBuilder {
+    /// Uses this kind of device. The default is CUDA, else a wgpu GPU, else the CPU.
+    pub fn kind(mut self, kind: DeviceKind) -> Self {
+        self.kind = Some(kind);
+        self
+    }
+
+    /// Uses the CUDA device with this number, among those that `CUDA_VISIBLE_DEVICES` leaves.
+    pub fn cuda(mut self, index: usize) -> Self {
+        self.settings.index = index;
+        self.kind(DeviceKind::Cuda)
+    }
+
+    /// Lets CUDA round the factors of `f32` products to TF32, with 11 bits of precision, for several
+    /// times the speed on tensor cores. Other devices ignore it.
+    pub fn tf32(mut self, allow: bool) -> Self {
+        self.settings.tf32 = allow;
+        self
+    }
+
+    /// With `false`, CUDA multiplies with tightrope's own kernel even where cuBLASLt is installed. That
+    /// is slower, and saves the memory that the library takes outside the budget.
+    pub fn cublas(mut self, allow: bool) -> Self {
+        self.settings.cublas = allow;
+        self
+    }
+
+    /// Where CUDA keeps compiled kernels between runs, if anywhere. The default is `tightrope/kernels`
+    /// in the user's cache directory. Whoever can write there can run code on the GPU.
+    pub fn kernel_cache(mut self, directory: Option<PathBuf>) -> Self {
+        self.settings.kernel_cache = directory;
+        self
+    }
+
+    /// Caps every byte that is requested from the device. The default is what it has free.
+    ///
+    /// If the driver turns out to have less, the budget is lowered and the step is planned again.
+    /// See [`Memory::initial_budget_bytes`](crate::Memory::initial_budget_bytes).
+    pub fn budget(mut self, budget: Bytes) -> Self {
+        self.budget = Some(budget);
+        self
+    }
+
+    /// Where values go that do not fit the budget. The default is [`Offload::Auto`].
+    pub fn offload(mut self, offload: Offload) -> Self {
+        self.offload = offload;
+        self
+    }
+
+    /// Caps the offload tier. The default is the free host memory, or all of the disk.
+    pub fn offload_cap(mut self, cap: Bytes) -> Self {
+        self.offload_cap = Some(cap);
+        self
+    }
+
+    /// Where a disk tier makes its file. The default is the first of the system's temporary
+    /// directory, `/var/tmp` and `~/.cache` that is not in RAM.
+    pub fn offload_directory(mut self, directory: impl Into<PathBuf>) -> Self {
+        self.offload_directory = Some(directory.into());
+        self
+    }
+
+    /// Lowers the device's limits, for tests. A limit above the device's own has no effect.
+    pub fn limits(mut self, limits: Limits) -> Self {
+        self.settings.cap = limits;
+        self
+    }
+
+    /// Fills intermediate values with NaN as soon as they are dead, for tests: a kernel that reads
+    /// one too late then cannot be right by luck.
+    pub fn scrub_freed_memory(mut self, scrub: bool) -> Self {
+        self.scrub = scrub;
+        self
+    }
+
+    /// With `false`, every operator's result is stored whole and in the program's order, as in an
+    /// eager library, whatever the budget. It shows what the planner saves, and checks its results.
+    pub fn optimize(mut self, optimize: bool) -> Self {
+        self.unoptimized = !optimize;
+        self
+    }
+
+    /// Opens the device.
+    ///
+    /// # Errors
+    /// [`ErrorKind::Unavailable`](crate::ErrorKind::Unavailable) if the kind asked for is absent.
+    pub fn open(self) -> Result<Device> {
+        pollster::block_on(self.open_async())
+    }
+
+    /// [`open`](Self::open) without blocking.
+    pub async fn open_async(self) -> Result<Device> {
+        self.open_wrapped(|backend, tier, _| (backend, tier)).await
+    }
+
+    /// `wrap` may put something in front of the backend and the tier, as the tests of faults do.
+    pub(crate) async fn open_wrapped(
+        self,
+        wrap: impl FnOnce(
+            Box<dyn Backend>,
+            Option<Tier>,
+            &Arc<Ledger>,
+        ) -> (Box<dyn Backend>, Option<Tier>),
+    ) -> Result<Device> {
+        let ledger = Ledger::new();
+        let backend = match self.kind {
+            Some(kind) => device::open(kind, &self.settings, &ledger).await?,
+            None => device::open_best(&self.settings, &ledger).await?,
+        };
+        let description = backend.description().clone();
+        ledger.set_budget(self.budget.map_or(description.free_bytes, Bytes::get));
+        let offload = match self.offload {
+            Offload::Auto if description.has_own_memory => Offload::Host,
+            Offload::Auto if cfg!(target_family = "wasm") => Offload::Host,
+            Offload::Auto => Offload::Disk,
+            chosen => chosen,
+        };
+        let tier = Tier::new(offload, self.offload_cap, self.offload_directory);
+        let (backend, tier) = wrap(backend, tier, &ledger);
+        let shared = Shared {
+            profile: Profile {
+                limits: description.limits,
+                costs: description.costs,
+                products: description.products,
+                chains: description.runs_chains && !self.unoptimized,
+                tier: tier.as_ref().map(|tier| tier.costs),
+                tier_bytes: tier.as_ref().map_or(0, |tier| tier.ledger.budget()),
+                scrub: self.scrub,
+                optimize: !self.unoptimized,
+            },
+            description,
+            initial_budget: ledger.budget(),
+            ledger,
+            engine: Turns::new(Engine::new(backend)),
+            plans: Mutex::default(),
+            tier,
+            offload,
+            recent_buffers: Mutex::default(),
+            values: Registry::default(),
+            node_list: NodeList::default(),
+            meters: Mutex::default(),
+            recordings: Mutex::default(),
+            counts: Counts::default(),
+            random: Mutex::new(0),
+        };
+        Ok(Device { shared: Arc::new(shared) })
+    }
+}
