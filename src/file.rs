@@ -1,6 +1,6 @@
 //! Reading a file in bounded memory, and writing one so that a failure loses nothing.
 
-use std::fs::File;
+use std::fs::{File, Metadata};
 use std::io::Read;
 use std::path::Path;
 
@@ -50,13 +50,21 @@ pub(crate) fn unwritable(path: &Path, error: &std::io::Error) -> Error {
 }
 
 /// Fills a temporary file beside `path`, and then renames it. A failure leaves `path` as it was.
+/// A pipe or a device is written to as it is, because a rename would destroy it.
 pub(crate) fn replace_file(path: &Path, fill: impl FnOnce(&mut File) -> Result<()>) -> Result<()> {
     let failed = |error| unwritable(path, &error);
+    if path.metadata().is_ok_and(|about| !about.is_file()) {
+        return fill(&mut File::create(path).map_err(failed)?);
+    }
     let folder = path.parent().filter(|folder| !folder.as_os_str().is_empty());
     // Made this way, it has the permissions of any new file instead of a temporary one's.
     let mut file = tempfile::Builder::new()
         .make_in(folder.unwrap_or(Path::new(".")), |name| File::create_new(name))
         .map_err(failed)?;
+    if let Some(old) = path.symlink_metadata().ok().filter(Metadata::is_file) {
+        // A private file stays private, on a file system that has permissions.
+        _ = file.as_file().set_permissions(old.permissions());
+    }
     fill(file.as_file_mut())?;
     file.as_file().sync_all().map_err(failed)?;
     file.persist(path).map(drop).map_err(|error| failed(error.error))

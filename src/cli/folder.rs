@@ -73,7 +73,9 @@ impl Folder {
                 as_argument(path)
             )));
         }
-        let lock = File::create(path.join(LOCK)).map_err(failed)?;
+        // It could be a link to a file of the user's.
+        let lock = File::options().write(true).create(true).truncate(false).open(path.join(LOCK));
+        let lock = lock.map_err(failed)?;
         // Any other failure means that the file system has no locks.
         if let Err(TryLockError::WouldBlock) = lock.try_lock() {
             return Err(invalid(format!("another run is saving to {}", path.display())));

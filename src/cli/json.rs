@@ -10,8 +10,7 @@ use crate::{invalid, unreadable};
 /// Real configs are a few kilobytes, or under two megabytes with a classifier's labels.
 const MAX_CONFIG: Bytes = Bytes::mib(4);
 
-/// A file's text, without a byte-order mark.
-pub fn read_text(path: &Path, limit: Bytes) -> Result<String> {
+pub fn read_bytes(path: &Path, limit: Bytes) -> Result<Vec<u8>> {
     let mut bytes = Vec::new();
     std::fs::File::open(path)
         .and_then(|file| file.take(limit.get() + 1).read_to_end(&mut bytes))
@@ -19,6 +18,12 @@ pub fn read_text(path: &Path, limit: Bytes) -> Result<String> {
     if bytes.len() as u64 > limit.get() {
         return Err(unreadable(path, format_args!("it is too large: it may be at most {limit}")));
     }
+    Ok(bytes)
+}
+
+/// A file's text, without a byte-order mark.
+pub fn read_text(path: &Path, limit: Bytes) -> Result<String> {
+    let mut bytes = read_bytes(path, limit)?;
     if bytes.starts_with("\u{feff}".as_bytes()) {
         bytes.drain(..'\u{feff}'.len_utf8());
     }

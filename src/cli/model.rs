@@ -11,7 +11,7 @@ use tightrope::{Bytes, DType, Device, Error, Result, Tensor};
 use tokenizers::Tokenizer;
 
 use crate::hub::{CONFIG, ModelFiles};
-use crate::json::{read_config, read_json, read_text};
+use crate::json::{read_bytes, read_config, read_json, read_text};
 use crate::output::Output;
 use crate::state::State;
 use crate::{invalid, unreadable, weights};
@@ -152,7 +152,7 @@ impl Source {
                 }),
             };
             if let Some(path) = path {
-                found.push((file, std::fs::read(&path).map_err(|error| unreadable(&path, error))?));
+                found.push((file, read_bytes(&path, MAX_TOKENIZER)?));
             }
         }
         Ok(found)

@@ -7,7 +7,7 @@ use std::path::Path;
 use serde::{Deserialize, Serialize};
 
 use super::{Trace, snapshot};
-use crate::file::{check_size, in_file, json_text, read_file, replace_file, unwritable};
+use crate::file::{check_size, in_file, json_text, read_file, replace_file};
 use crate::{Bytes, Error, ErrorKind, Result};
 
 const FORMAT: &str = "tightrope-trace";
@@ -122,10 +122,7 @@ pub(super) fn write_json(writer: impl Write, value: &impl Serialize) -> Result<(
         .map_err(|error| Error::new(ErrorKind::Io, format!("cannot write the trace: {error}")))
 }
 
-/// Replaces the file that `path` leads to. A pipe or a device is written to as it is.
+/// Replaces the file that `path` leads to.
 pub(super) fn write_to(path: &Path, write: impl FnOnce(&File) -> Result<()>) -> Result<()> {
-    if path.metadata().is_ok_and(|metadata| !metadata.is_file()) {
-        return write(&File::create(path).map_err(|error| unwritable(path, &error))?);
-    }
     replace_file(path.canonicalize().as_deref().unwrap_or(path), |file| write(file))
 }

@@ -284,3 +284,26 @@ fn the_adapter_of_a_lone_layer_loads_again() {
     let loaded = Lora::load(&fresh, folder.path().join("adapter_config.json"), &weights).unwrap();
     assert_eq!(values(&loaded.params()[0].tensor()), values(&saved.params()[0].tensor()));
 }
+
+#[cfg(unix)]
+#[test]
+fn a_save_leaves_a_private_file_private_and_a_pipe_a_pipe() {
+    use std::fs;
+    use std::os::unix::fs::{FileTypeExt, PermissionsExt};
+
+    let (folder, model) = (tempfile::tempdir().unwrap(), Linear::new(&Device::cpu(), 2, 2));
+    let [file, pipe] = ["file", "pipe"].map(|name| folder.path().join(name));
+    fs::write(&file, "old").unwrap();
+    fs::set_permissions(&file, fs::Permissions::from_mode(0o600)).unwrap();
+    Safetensors::save_module(&file, &model).unwrap();
+    assert_eq!(file.metadata().unwrap().permissions().mode() & 0o777, 0o600);
+
+    assert!(std::process::Command::new("mkfifo").arg(&pipe).status().unwrap().success());
+    let reader = std::thread::spawn({
+        let pipe = pipe.clone();
+        || fs::read(pipe).unwrap()
+    });
+    Safetensors::save_module(&pipe, &model).unwrap();
+    assert!(pipe.metadata().unwrap().file_type().is_fifo());
+    assert_eq!(reader.join().unwrap(), fs::read(&file).unwrap());
+}

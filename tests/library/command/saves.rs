@@ -339,3 +339,15 @@ fn an_adapter_notices_a_base_that_changed() {
     std::fs::remove_file(lab.path("adapter/training_state.json")).unwrap();
     assert_eq!(lab.run(generate).succeeds().stderr, "");
 }
+
+#[cfg(unix)]
+#[test]
+fn a_strange_folder_costs_no_file_and_little_memory() {
+    let lab = Lab::new(GPT2);
+    lab.write("out/.lock", "mine");
+    std::fs::hard_link(lab.path("out/.lock"), lab.path("notes.txt")).unwrap();
+    let template = std::fs::File::create(lab.path("model/chat_template.jinja")).unwrap();
+    template.set_len(1 << 30).unwrap();
+    lab.finetune("--out out").fails(1, "it may be at most 256 MiB");
+    assert_eq!(lab.read("notes.txt"), b"mine");
+}
