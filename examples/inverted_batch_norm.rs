@@ -22,7 +22,7 @@ impl Layer {
             [&self.conv.forward(x)],
             |[convolved]| {
                 let [mean, variance] = self.norm.statistics(convolved);
-                let normalised = self.norm.normalise(convolved, [&mean, &variance]);
+                let normalised = self.norm.normalize(convolved, [&mean, &variance]);
                 [(normalised + x).leaky_relu(SLOPE), mean, variance]
             },
             |[y, mean, variance]| {

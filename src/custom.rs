@@ -31,7 +31,7 @@
 
 use std::sync::Arc;
 
-pub use crate::graph::{CpuLaunch, Named, Shapes};
+pub use crate::graph::{CpuLaunch, KernelElement, Named, Shapes};
 use crate::graph::{Custom, Port};
 use crate::tensor::custom::{Backward, call};
 use crate::{DType, Error, Result, Tensor};
@@ -39,10 +39,33 @@ use crate::{DType, Error, Result, Tensor};
 /// An operator with kernels of your own. It belongs to no device, and is cheap to clone.
 ///
 /// A kernel has to write every element of every output, and to give the same bits each time.
+///
+/// ```
+/// use tightrope::{DType, Device, Tensor, custom::CustomOp};
+///
+/// let count_ones = CustomOp::builder("count_ones")
+///     .input("x", DType::I32)
+///     .output("y", DType::I32, |shapes| shapes["x"].clone())
+///     .cpu(|mut launch| {
+///         let (x, y) = (launch.input::<i32>("x"), launch.output::<i32>("y"));
+///         y.iter_mut().zip(x).for_each(|(y, x)| *y = x.count_ones() as i32);
+///     })
+///     .build()?;
+/// let [y] = count_ones.call([&Tensor::arange(&Device::cpu(), 6..9)]);
+/// assert_eq!(y.to_vec::<i32>()?, [2, 3, 1]);
+/// # Ok::<(), tightrope::Error>(())
+/// ```
 #[derive(Clone, Debug)]
 pub struct CustomOp(Arc<Custom>);
 
 /// The parts of a [`CustomOp`].
+///
+/// ```
+/// use tightrope::{DType, custom::CustomOp};
+///
+/// let unfinished = CustomOp::builder("norm").input("x", DType::F32).shared_input("eps", DType::F32);
+/// assert!(unfinished.build().unwrap_err().to_string().contains("one output"));
+/// ```
 #[derive(Debug)]
 #[must_use]
 pub struct CustomOpBuilder(Custom);

@@ -6,7 +6,15 @@ use std::fmt;
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// What went wrong, for callers that react to some failures.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+///
+/// ```
+/// use tightrope::{Device, ErrorKind, Tensor};
+///
+/// let device = Device::cpu();
+/// let picked = Tensor::ones(&device, [3]).index_select(0, &Tensor::full(&device, [1], 3));
+/// assert_eq!(picked.to_vec::<f32>().unwrap_err().kind(), ErrorKind::IndexOutOfRange);
+/// ```
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum ErrorKind {
     /// The work does not fit the budget. Nothing was changed.
@@ -41,6 +49,16 @@ pub enum ErrorKind {
 }
 
 /// An error with a message that names the cause and, where there is one, the cure.
+///
+/// ```
+/// use tightrope::{Bytes, Device, Offload, Tensor};
+///
+/// let device = Device::builder().budget(Bytes::mib(8)).offload(Offload::None).open()?;
+/// let error = Tensor::randn(&device, [2048, 2048]).eval().unwrap_err();
+/// assert!(error.fits_in_bytes() >= Some(16 << 20));
+/// println!("{error}");
+/// # Ok::<(), tightrope::Error>(())
+/// ```
 #[derive(Clone)]
 pub struct Error(Box<Details>);
 
@@ -97,3 +115,11 @@ impl fmt::Debug for Error {
 }
 
 impl std::error::Error for Error {}
+
+/// For `?` in the functions of [`from_loader`](crate::Tensor::from_loader) and
+/// [`read_bytes`](crate::Tensor::read_bytes).
+impl From<std::io::Error> for Error {
+    fn from(error: std::io::Error) -> Self {
+        Self::new(ErrorKind::Io, error.to_string())
+    }
+}

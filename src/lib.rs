@@ -21,7 +21,32 @@
 //! # Ok::<(), tightrope::Error>(())
 //! ```
 //!
-//! Start at [`Device`], [`Tensor`], [`Param`] and [`optim::AdamW`].
+//! | for | start at |
+//! |---|---|
+//! | A budget, and somewhere to run | [`Device`] |
+//! | Operators and gradients | [`Tensor`], [`grad`] |
+//! | A model of your own | [`Param`], [`module!`], [`nn`] |
+//! | Training | [`optim`], [`autocast`], or [`Step`] for an update of your own |
+//! | Weights, and published models | [`io`], [`models`] |
+//! | What takes the memory | [`Plan`], [`Memory`], [`Snapshot`], [`trace`] |
+//! | Manual control, and kernels of your own | [`checkpoint`], [`Hint`], [`invertible`], [`custom`] |
+//!
+//! A mistake in shapes, types or devices panics at the caller's line. Whatever depends on data, files,
+//! memory or the device is an [`Error`].
+//!
+//! # Features
+//!
+//! All are on by default. With none, the CPU is the only device.
+//!
+//! | feature | adds |
+//! |---|---|
+//! | `cuda` | NVIDIA GPUs. Their libraries are loaded at run time, so building needs no toolkit. |
+//! | `wgpu` | GPUs through Vulkan, Metal, Direct3D 12 or WebGPU |
+//! | `report` | `trace::write_report`, which writes the visualizer as one HTML file |
+//! | `cli` | The `tightrope` command, and most of the dependencies. A library user should turn it off. |
+
+// The API is stable, so each type has to be able to grow.
+#![warn(missing_debug_implementations, clippy::exhaustive_enums, clippy::exhaustive_structs)]
 
 mod bytes;
 pub mod custom;
@@ -65,10 +90,17 @@ extern crate self as tightrope;
 #[path = "../tests/faults/mod.rs"]
 mod faults;
 
+/// The manual's examples run as tests.
 #[cfg(doctest)]
-#[doc = include_str!("../README.md")]
-struct ReadmeExamples;
-
-#[cfg(doctest)]
-#[doc = include_str!("../docs/training.md")]
-struct TrainingExamples;
+mod manual {
+    #[doc = include_str!("../README.md")]
+    struct Readme;
+    #[doc = include_str!("../docs/guide.md")]
+    struct Guide;
+    #[doc = include_str!("../docs/training.md")]
+    struct Training;
+    #[doc = include_str!("../docs/offload.md")]
+    struct Offload;
+    #[doc = include_str!("../docs/custom.md")]
+    struct Custom;
+}

@@ -214,7 +214,7 @@ fn jasper(device: &Device) -> Workload {
 
 fn resnet18(device: &Device, weights: Weights) -> Result<Workload> {
     let (config, weights) = weights.fetch(RESNET18)?;
-    let model = ResNet::new(device, &ResNetConfig::from_json(&config)?)?;
+    let model = ResNet::new(device, ResNetConfig::from_json(&config)?)?;
     weights.iter().try_for_each(|weights| model.load(weights))?;
     let images =
         Tensor::from_fn(device, [32, 3, 224, 224], |at| (uniform(1, at) * 2.0 - 1.0) as f32);

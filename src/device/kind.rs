@@ -10,6 +10,14 @@ use crate::graph::Limits;
 use crate::{Error, ErrorKind, Result};
 
 /// A way to run kernels.
+///
+/// ```
+/// use tightrope::{Device, DeviceKind};
+///
+/// let kind: DeviceKind = "cpu".parse()?;
+/// assert_eq!(Device::builder().kind(kind).open()?.kind(), DeviceKind::Cpu);
+/// # Ok::<(), tightrope::Error>(())
+/// ```
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum DeviceKind {

@@ -7,14 +7,30 @@ use std::fmt;
 use std::hash::{Hash, Hasher};
 use std::ops::Index;
 
-use bytemuck::Pod;
-
 use super::{DType, Element};
 
 /// The most axes that a custom operator's tensors may have.
 pub(crate) const MAX_CUSTOM_RANK: usize = 6;
 
 /// Something for each of a custom operator's tensors, indexed by name.
+///
+/// ```
+/// use tightrope::custom::{CustomOp, Named, Shapes};
+/// use tightrope::{DType, Tensor};
+///
+/// fn like_x(shapes: &Shapes) -> Vec<usize> {
+///     shapes["x"].clone()
+/// }
+///
+/// fn backward(tensors: &Named<Tensor>) -> Vec<(&'static str, Tensor)> {
+///     vec![("dx", &tensors["dy"] * &tensors["y"])]
+/// }
+///
+/// let exp = CustomOp::builder("exp")
+///     .input("x", DType::F32)
+///     .output("y", DType::F32, like_x)
+///     .backward(backward);
+/// ```
 #[derive(Debug)]
 pub struct Named<'a, T>(pub(crate) Vec<(&'a str, T)>);
 
@@ -41,7 +57,38 @@ impl<T> Index<&str> for Named<'_, T> {
     }
 }
 
+/// A Rust type that a custom operator's tensors can hold: `f32` or `i32`.
+pub trait KernelElement: Element + sealed::Plain {}
+
+mod sealed {
+    pub trait Plain: bytemuck::Pod {}
+
+    impl Plain for f32 {}
+    impl Plain for i32 {}
+}
+
+impl KernelElement for f32 {}
+impl KernelElement for i32 {}
+
 /// The memory of one call of a custom operator's CPU function. It is lent for that call only.
+///
+/// ```
+/// use tightrope::custom::CpuLaunch;
+///
+/// fn sum_rows(mut launch: CpuLaunch) {
+///     let width = launch.shape("x")[1];
+///     let (x, sums) = (launch.input::<f32>("x"), launch.output::<f32>("sums"));
+///     for (row, sum) in x.chunks(width).zip(sums) {
+///         *sum = row.iter().sum();
+///     }
+/// }
+/// # use tightrope::{DType, Device, Tensor, custom::CustomOp};
+/// # let op = CustomOp::builder("sum_rows").input("x", DType::F32)
+/// #     .output("sums", DType::F32, |shapes| vec![shapes["x"][0]]).cpu(sum_rows).build()?;
+/// # let [sums] = op.call([&Tensor::ones(&Device::cpu(), [2, 3])]);
+/// # assert_eq!(sums.to_vec::<f32>()?, [3.0, 3.0]);
+/// # Ok::<(), tightrope::Error>(())
+/// ```
 #[derive(Debug)]
 pub struct CpuLaunch<'a> {
     pub(crate) shapes: Shapes<'a>,
@@ -61,7 +108,7 @@ impl<'a> CpuLaunch<'a> {
     /// # Panics
     /// If there is no such input, or `T` is not its type.
     #[track_caller]
-    pub fn input<T: Element + Pod>(&self, name: &str) -> &'a [T] {
+    pub fn input<T: KernelElement>(&self, name: &str) -> &'a [T] {
         let (dtype, words) = self.inputs[name];
         assert!(dtype == T::DTYPE, "the input `{name}` is {dtype}, not {}", T::DTYPE);
         bytemuck::cast_slice(words)
@@ -72,7 +119,7 @@ impl<'a> CpuLaunch<'a> {
     /// # Panics
     /// If there is no such output, `T` is not its type, or it has been taken before.
     #[track_caller]
-    pub fn output<T: Element + Pod>(&mut self, name: &str) -> &'a mut [T] {
+    pub fn output<T: KernelElement>(&mut self, name: &str) -> &'a mut [T] {
         let position = self.outputs.position(name);
         let Some((dtype, words)) = self.outputs.0[position].1.take() else {
             panic!("the output `{name}` is taken twice");

@@ -8,6 +8,13 @@ use half::{bf16, f16};
 ///
 /// The 16-bit floats are for storage. Views, gathers and padding keep them, and arithmetic on them
 /// is done in `f32` and gives `f32`. That costs no memory, because the conversion is fused.
+///
+/// ```
+/// use tightrope::{DType, Device, Tensor};
+///
+/// let x = Tensor::ones(&Device::cpu(), [2, 3]).cast(DType::BF16);
+/// assert_eq!([x.t().dtype(), x.exp().dtype()], [DType::BF16, DType::F32]);
+/// ```
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum DType {
@@ -111,7 +118,16 @@ impl fmt::Display for DType {
     }
 }
 
-/// A Rust type that tensors can hold: `f32`, `i32`, `bool`, [`bf16`] or [`struct@f16`].
+/// A Rust type that tensors can hold: `f32`, `i32`, `bool`, [`bf16`] or [`struct@f16`]. The last two
+/// are those of the `half` crate, version 2.
+///
+/// ```
+/// use tightrope::{Device, Tensor, bf16};
+///
+/// let x = Tensor::from_vec(&Device::cpu(), vec![bf16::from_f32(1.5)], [1]);
+/// assert_eq!(x.gt(1.0).to_vec::<bool>()?, [true]);
+/// # Ok::<(), tightrope::Error>(())
+/// ```
 pub trait Element: sealed::Word + Copy + Send + Sync + 'static {
     /// The matching tensor type.
     const DTYPE: DType;

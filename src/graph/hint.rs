@@ -4,6 +4,17 @@
 ///
 /// Apply one to a tensor with [`Tensor::hint`](crate::Tensor::hint), or to all that a closure makes
 /// with [`Hint::scope`]. Without hints the planner chooses by cost, which is usually better.
+///
+/// ```
+/// use tightrope::{Device, ErrorKind, Hint, Tensor};
+///
+/// let device = Device::cpu();
+/// let x = Tensor::randn(&device, [64, 64]).eval()?;
+/// let squares = x.square().hint(Hint::NeverStore);
+/// assert!(device.plan([&squares.sum(1)]).is_ok());
+/// assert_eq!(device.plan([&squares.matmul(&x)]).unwrap_err().kind(), ErrorKind::WouldStore);
+/// # Ok::<(), tightrope::Error>(())
+/// ```
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Hint {

@@ -20,6 +20,15 @@ pub(crate) fn aligned(elements: usize, dtype: DType) -> u64 {
 /// Each device has its own. Lowering them with
 /// [`DeviceBuilder::limits`](crate::DeviceBuilder::limits) makes tiny tensors take the paths that
 /// huge ones do, which is how those paths are tested.
+///
+/// ```
+/// use tightrope::{Device, Limits, Tensor};
+///
+/// let device = Device::builder().limits(Limits::tiny()).open()?;
+/// let x = Tensor::arange(&device, 0..1000).eval()?;
+/// assert!(device.plan([&x.sum(0)])?.launches() > 1);
+/// # Ok::<(), tightrope::Error>(())
+/// ```
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Limits {

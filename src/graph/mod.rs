@@ -10,7 +10,7 @@ mod limits;
 mod op;
 pub(crate) mod shape;
 
-pub use custom::{CpuLaunch, Named, Shapes};
+pub use custom::{CpuLaunch, KernelElement, Named, Shapes};
 pub(crate) use custom::{Custom, MAX_CUSTOM_RANK, Port};
 pub use dtype::{DType, Element};
 pub use hint::Hint;

@@ -154,6 +154,8 @@ impl Op {
 pub(crate) enum Derivative {
     /// No gradient passes, and there is no second input.
     None,
+    /// The value is the second input, narrowed without loss. The gradient passes to that unrounded.
+    Unrounded,
     /// The gradient passes to the first input as it is. Any others are only carried along.
     Identity,
     /// As `Identity`, for an output of a function whose inputs are rebuilt for the backward pass.

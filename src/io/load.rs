@@ -12,25 +12,30 @@ use crate::{DType, Result, Tensor};
 const COMPARED_BYTES: usize = 1 << 20;
 
 impl Safetensors {
-    /// Gives each of the module's parameters the tensor named `prefix` plus its path. A tied one
-    /// may be stored under any of its paths. Other tensors are left in the file.
+    /// Gives each of the module's parameters the tensor that is named by its path. A tied one may be
+    /// stored under any of its paths.
     ///
     /// A [frozen](Module::freeze) weight that is stored in 16 bits stays so. The rest keep their `f32`.
     ///
     /// # Errors
-    /// If one is missing or has another shape or type. No parameter is then changed.
+    /// If one is missing or has another shape or type, or if a tensor is left over, since the file
+    /// then describes another model. No parameter is changed in either case.
     #[track_caller]
-    pub fn load_into(&self, module: &(impl Module + ?Sized), prefix: &str) -> Result<()> {
-        self.load_all(module, |path| format!("{prefix}{path}"), |_| true)
+    pub fn load_into(&self, module: &(impl Module + ?Sized)) -> Result<()> {
+        self.load_renamed(module, str::to_owned, |_| false)
+    }
+
+    /// Like [`load_into`](Self::load_into), for a module that is a part of the file's model. Each name
+    /// is `prefix`, such as `encoder.`, and then a path. Tensors may be left over.
+    #[track_caller]
+    pub fn load_part(&self, module: &(impl Module + ?Sized), prefix: &str) -> Result<()> {
+        self.load_renamed(module, |path| format!("{prefix}{path}"), |_| true)
     }
 
     /// Like [`load_into`](Self::load_into), for files with other names. `name_of` maps a parameter's
     /// path to its tensor's name, and `is_spare` says which tensors may be left over.
-    ///
-    /// # Errors
-    /// Also if any other is left over, since the file then describes another model.
     #[track_caller]
-    pub fn load_all(
+    pub fn load_renamed(
         &self,
         module: &(impl Module + ?Sized),
         name_of: impl Fn(&str) -> String,

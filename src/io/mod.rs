@@ -1,4 +1,19 @@
 //! Files of weights: safetensors, whole or in shards, and PEFT's adapters.
+//!
+//! ```
+//! use tightrope::{Device, Tensor, io::Safetensors};
+//!
+//! # let folder = tempfile::tempdir()?;
+//! # let path = folder.path().join("data.safetensors");
+//! let device = Device::cpu();
+//! let counts = Tensor::arange(&device, 0..3);
+//! Safetensors::save(&path, [("counts".to_owned(), counts)], &[("unit", "tokens")])?;
+//!
+//! let file = Safetensors::open(&path)?;
+//! assert_eq!(file.tensor(&device, "counts")?.to_vec::<i32>()?, [0, 1, 2]);
+//! assert_eq!(file.metadata("unit"), Some("tokens"));
+//! # Ok::<(), tightrope::Error>(())
+//! ```
 
 mod elements;
 mod load;

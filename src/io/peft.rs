@@ -89,6 +89,21 @@ impl Lora {
 
     /// [Attaches](Self::attach) a saved adapter, given its two files.
     ///
+    /// ```
+    /// use tightrope::nn::{Linear, Lora, LoraConfig};
+    /// use tightrope::{Device, io::Safetensors};
+    ///
+    /// # let temporary = tempfile::tempdir()?;
+    /// # let folder = temporary.path();
+    /// let model = || [Linear::new(&Device::cpu(), 8, 8)];
+    /// Lora::attach(&model(), LoraConfig::new(2))?.save(folder, "owner/base")?;
+    ///
+    /// let weights = Safetensors::open(folder.join("adapter_model.safetensors"))?;
+    /// let lora = Lora::load(&model(), folder.join("adapter_config.json"), &weights)?;
+    /// assert_eq!(lora.config().rank, 2);
+    /// # Ok::<(), tightrope::Error>(())
+    /// ```
+    ///
     /// # Errors
     /// If it uses an option that is not supported, or does not fit the model. The model is then
     /// unchanged.
@@ -119,7 +134,7 @@ impl Lora {
             }
         }
         lora.install(model);
-        weights.load_into(&lora, PREFIX).map(|()| lora)
+        weights.load_part(&lora, PREFIX).map(|()| lora)
     }
 }
 

@@ -22,7 +22,7 @@ use crate::{Device, Error, Result, Tensor};
 /// let device = Device::cpu();
 /// let (trained, fresh) = (Linear::new(&device, 4, 2), Linear::new(&device, 4, 2));
 /// Safetensors::save_module(&path, &trained)?;
-/// Safetensors::open(&path)?.load_into(&fresh, "")?;
+/// Safetensors::open(&path)?.load_into(&fresh)?;
 /// assert_eq!(fresh.weight.tensor().to_vec::<f32>()?, trained.weight.tensor().to_vec::<f32>()?);
 /// # Ok::<(), tightrope::Error>(())
 /// ```

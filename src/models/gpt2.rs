@@ -11,6 +11,14 @@ use super::config::{Fields, check_divides, check_fractions, check_sizes, check_w
 use super::decoder::{self, Past};
 
 /// The settings of a [`Gpt2`], named as in `config.json`.
+///
+/// ```
+/// use tightrope::models::Gpt2Config;
+///
+/// let config = Gpt2Config::from_json(r#"{"model_type": "gpt2", "n_layer": 6}"#)?.with_dropout(0.0);
+/// assert_eq!((config.n_layer, config.n_embd), (6, 768));
+/// # Ok::<(), tightrope::Error>(())
+/// ```
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Gpt2Config {
@@ -121,6 +129,16 @@ impl Gpt2Config {
 const INIT: Init = Init::Normal(0.02);
 
 /// The GPT-2 language model. Its output layer is its token embedding.
+///
+/// ```
+/// use tightrope::models::{Gpt2, Gpt2Config};
+/// use tightrope::{Device, Tensor};
+///
+/// let device = Device::cpu();
+/// let model = Gpt2::new(&device, Gpt2Config::default())?;
+/// assert_eq!(model.forward(&Tensor::full(&device, [2, 16], 0)).shape(), [2, 16, 50257]);
+/// # Ok::<(), tightrope::Error>(())
+/// ```
 #[derive(Debug)]
 pub struct Gpt2 {
     config: Gpt2Config,
@@ -161,7 +179,11 @@ impl Gpt2 {
     pub fn load(&self, weights: &Safetensors) -> Result<()> {
         let absent = if weights.contains("wpe.weight") { "transformer." } else { "" };
         let is_mask = |name: &str| name.ends_with(".attn.bias") || name.ends_with(".masked_bias");
-        weights.load_all(self, |path| path.strip_prefix(absent).unwrap_or(path).to_owned(), is_mask)
+        weights.load_renamed(
+            self,
+            |path| path.strip_prefix(absent).unwrap_or(path).to_owned(),
+            is_mask,
+        )
     }
 
     /// The model's settings.

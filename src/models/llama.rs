@@ -14,6 +14,15 @@ use super::decoder::{self, Past};
 use super::rotary::{Rotary, Rotation};
 
 /// The settings of a [`Llama`], named as in `config.json`.
+///
+/// ```
+/// use tightrope::models::LlamaConfig;
+///
+/// let config = LlamaConfig::from_json(r#"{"model_type": "llama", "vocab_size": 50, "hidden_size": 16,
+///     "intermediate_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}"#)?;
+/// assert_eq!(config.head_dim, 8);
+/// # Ok::<(), tightrope::Error>(())
+/// ```
 #[derive(Clone, Debug)]
 pub struct LlamaConfig {
     /// The number of tokens.
@@ -150,6 +159,20 @@ impl LlamaConfig {
 }
 
 /// A Llama language model.
+///
+/// ```
+/// use tightrope::models::{Llama, LlamaConfig};
+/// use tightrope::{Device, Tensor, optim::AdamW};
+///
+/// # let json = r#"{"model_type": "llama", "vocab_size": 50, "hidden_size": 16,
+/// #     "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}"#;
+/// let device = Device::cpu();
+/// let model = Llama::new(&device, LlamaConfig::from_json(json)?)?;
+/// let text = Tensor::randint(&device, 0..50, [2, 9]);
+/// let loss = AdamW::new(&model).step(|| model.loss(&text.slice(1, ..-1), &text.slice(1, 1..)))?;
+/// println!("{}", loss.item::<f32>()?);
+/// # Ok::<(), tightrope::Error>(())
+/// ```
 #[derive(Debug)]
 pub struct Llama {
     config: LlamaConfig,
@@ -185,7 +208,7 @@ impl Llama {
     /// # Errors
     /// If the files and the config describe different models.
     pub fn load(&self, weights: &Safetensors) -> Result<()> {
-        weights.load_all(self, str::to_owned, |name| name.ends_with("rotary_emb.inv_freq"))
+        weights.load_renamed(self, str::to_owned, |name| name.ends_with("rotary_emb.inv_freq"))
     }
 
     /// The model's settings.

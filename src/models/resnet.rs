@@ -17,6 +17,15 @@ const ARCHITECTURES: [(&str, [usize; 4], bool); 5] = [
 ];
 
 /// The settings of a [`ResNet`].
+///
+/// ```
+/// use tightrope::models::ResNetConfig;
+///
+/// let mut config = ResNetConfig::named("resnet50")?;
+/// config.num_classes = 10;
+/// assert_eq!(config.blocks, [3, 4, 6, 3]);
+/// # Ok::<(), tightrope::Error>(())
+/// ```
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct ResNetConfig {
@@ -61,6 +70,17 @@ impl ResNetConfig {
 
 module! {
     /// The residual network of He et al., "Deep Residual Learning for Image Recognition" (2015).
+    ///
+    /// ```
+    /// use tightrope::models::{ResNet, ResNetConfig};
+    /// use tightrope::{Device, Tensor, nn::Linear};
+    ///
+    /// let device = Device::cpu();
+    /// let mut model = ResNet::new(&device, ResNetConfig::named("resnet18")?)?;
+    /// model.fc = Linear::new(&device, 512, 10);
+    /// assert_eq!(model.forward(&Tensor::zeros(&device, [2, 3, 64, 64])).shape(), [2, 10]);
+    /// # Ok::<(), tightrope::Error>(())
+    /// ```
     #[derive(Debug)]
     pub struct ResNet {
         conv1: Conv2d,
@@ -79,7 +99,7 @@ impl ResNet {
     ///
     /// # Errors
     /// If one of the config's sizes is zero or absurd.
-    pub fn new(device: &Device, config: &ResNetConfig) -> Result<Self> {
+    pub fn new(device: &Device, config: ResNetConfig) -> Result<Self> {
         check_sizes(&config.blocks.map(|blocks| ("blocks", blocks, 1 << 10)))?;
         check_sizes(&[
             ("width", config.width, 1 << 14),
@@ -112,7 +132,7 @@ impl ResNet {
     /// # Errors
     /// If the file and the config describe different models.
     pub fn load(&self, weights: &Safetensors) -> Result<()> {
-        weights.load_all(self, str::to_owned, |name| name.ends_with(".num_batches_tracked"))
+        weights.load_renamed(self, str::to_owned, |name| name.ends_with(".num_batches_tracked"))
     }
 
     /// Maps images `[batch, in_chans, height, width]` to logits `[batch, num_classes]`.

@@ -6,6 +6,16 @@ use crate::{Device, Param, Tensor};
 
 /// Normalises each channel of `[N, C, ..]`, then scales and shifts it. It uses the batch's own
 /// statistics in training, and the running ones after [`Module::eval`].
+///
+/// ```
+/// use tightrope::{Device, Tensor, nn::BatchNorm, optim::Sgd};
+///
+/// let device = Device::cpu();
+/// let (layer, x) = (BatchNorm::new(&device, 1), Tensor::from_vec(&device, vec![9.0, 11.0], [2, 1]));
+/// let loss = Sgd::new(&layer).step(|| layer.forward(&x).sum(..))?;
+/// assert!((layer.running_mean.tensor().item::<f32>()? - 1.0).abs() < 1e-6);
+/// # Ok::<(), tightrope::Error>(())
+/// ```
 #[derive(Clone, Debug)]
 pub struct BatchNorm {
     /// `[C]`.
@@ -53,6 +63,12 @@ impl BatchNorm {
         }
     }
 
+    /// The layer with another `eps`.
+    #[must_use]
+    pub fn with_eps(self, eps: f64) -> Self {
+        Self { eps, ..self }
+    }
+
     /// Maps `[N, C, ..]` to the same shape. In training, an optimizer's step that uses the result
     /// moves the running statistics once.
     ///
@@ -61,7 +77,7 @@ impl BatchNorm {
     #[track_caller]
     pub fn forward(&self, x: &Tensor) -> Tensor {
         let [mean, variance] = self.statistics(x);
-        self.normalise(x, [&mean, &variance])
+        self.normalize(x, [&mean, &variance])
     }
 
     /// The mean and the variance, each `[C]`, that [`forward`](Self::forward) normalises `x` by.
@@ -87,13 +103,13 @@ impl BatchNorm {
 
     /// Normalises by the given [`statistics`](Self::statistics), then scales and shifts.
     #[track_caller]
-    pub fn normalise(&self, x: &Tensor, [mean, variance]: [&Tensor; 2]) -> Tensor {
+    pub fn normalize(&self, x: &Tensor, [mean, variance]: [&Tensor; 2]) -> Tensor {
         let scale = (variance + self.eps).rsqrt() * &self.weight;
         (x - along_channels(mean, x)) * along_channels(&scale, x)
             + along_channels(&self.bias.tensor(), x)
     }
 
-    /// Undoes [`normalise`](Self::normalise), for use with [`invertible`](crate::invertible).
+    /// Undoes [`normalize`](Self::normalize), for use with [`invertible`](crate::invertible).
     ///
     /// That divides by the weight. A step in which one is below 0.01 in size fails before any update,
     /// because its gradient would be wrong.

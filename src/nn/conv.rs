@@ -1,9 +1,17 @@
 //! Convolution layers.
 
 use super::{Init, Module, Visitor};
-use crate::{Conv, Device, Param, Tensor};
+use crate::{Conv, Device, Param, PerAxis, Tensor};
 
 /// A convolution over `AXES` spatial axes.
+///
+/// ```
+/// use tightrope::{Conv, Device, Tensor, nn::Conv2d};
+///
+/// let device = Device::cpu();
+/// let layer = Conv2d::new(&device, 3, 16, 3, Conv::new().stride(2).padding(1));
+/// assert_eq!(layer.forward(&Tensor::randn(&device, [2, 3, 8, 8])).shape(), [2, 16, 4, 4]);
+/// ```
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Convolution<const AXES: usize> {
@@ -29,16 +37,17 @@ impl<const AXES: usize> Module for Convolution<AXES> {
 }
 
 impl<const AXES: usize> Convolution<AXES> {
-    /// A layer whose parameters are uniform within `±1 / sqrt(fan_in)`, as in PyTorch.
+    /// A layer whose parameters are uniform within `±1 / sqrt(fan_in)`, as in PyTorch. `size` is the
+    /// kernel's length on every spatial axis, or one length for each.
     ///
     /// # Panics
-    /// If the groups do not divide both counts of channels.
+    /// If the groups do not divide both counts of channels, or `size` has another number of lengths.
     #[track_caller]
     pub fn new(
         device: &Device,
         inputs: usize,
         outputs: usize,
-        size: [usize; AXES],
+        size: impl PerAxis,
         options: Conv,
     ) -> Self {
         let groups = options.groups;
@@ -47,6 +56,11 @@ impl<const AXES: usize> Convolution<AXES> {
             divides,
             "conv: {groups} groups do not divide {inputs} inputs and {outputs} outputs"
         );
+        let size = match size.into_vec()[..] {
+            [length] => vec![length; AXES],
+            ref lengths => lengths.to_vec(),
+        };
+        assert!(size.len() == AXES, "conv: a kernel of {size:?} does not have {AXES} axes");
         let shape = [&[outputs, inputs / groups], &size[..]].concat();
         let init = Init::for_fan_in(shape[1..].iter().product());
         Self {

@@ -31,7 +31,18 @@ pub enum Init {
 }
 
 /// A count of connections of a weight `[outputs, inputs, *kernel]`.
+///
+/// ```
+/// use tightrope::Device;
+/// use tightrope::nn::{Fan, Init};
+///
+/// // A fan-out of 2 × 4, so a variance of 2 / 8.
+/// let weight = Init::KaimingNormal(Fan::Out).tensor(&Device::cpu(), [2, 1000, 4]);
+/// assert!((weight.var(.., 0.0).item::<f32>()? - 0.25).abs() < 0.02);
+/// # Ok::<(), tightrope::Error>(())
+/// ```
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Fan {
     /// Those into one output. Scaling by it keeps the variance of the forward pass.
     In,

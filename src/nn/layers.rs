@@ -7,6 +7,14 @@ use super::{Init, Mode, Module, Part, Visitor};
 use crate::{DType, Device, Param, Tensor, module};
 
 /// `x Wᵀ + b` over the last axis. A [`Lora`](super::Lora) can add an adapter to it.
+///
+/// ```
+/// use tightrope::{Device, Tensor, nn::Linear};
+///
+/// let device = Device::cpu();
+/// let layer = Linear::new(&device, 8, 3).without_bias();
+/// assert_eq!(layer.forward(&Tensor::randn(&device, [2, 5, 8])).shape(), [2, 5, 3]);
+/// ```
 #[derive(Clone, Debug)]
 pub struct Linear {
     /// `[outputs, inputs]`, unless the layer is [`transposed`](Self::transposed).
@@ -81,6 +89,17 @@ impl Linear {
 
 module! {
     /// A table with one row for each token.
+    ///
+    /// ```
+    /// use tightrope::nn::{Embedding, Linear};
+    /// use tightrope::{Device, Tensor};
+    ///
+    /// let device = Device::cpu();
+    /// let table = Embedding::new(&device, 100, 8);
+    /// let tied_head = Linear::from_weight(table.weight.clone());
+    /// let tokens = Tensor::from_vec(&device, vec![3, 1, 4], [1, 3]);
+    /// assert_eq!(tied_head.forward(&table.forward(&tokens)).shape(), [1, 3, 100]);
+    /// ```
     #[derive(Clone, Debug)]
     #[non_exhaustive]
     pub struct Embedding {
@@ -95,7 +114,13 @@ impl Embedding {
     /// A table of standard normal numbers.
     #[track_caller]
     pub fn new(device: &Device, tokens: usize, width: usize) -> Self {
-        Self { weight: Param::new(Tensor::randn(device, [tokens, width])), padding_idx: None }
+        Self::from_weight(Param::new(Tensor::randn(device, [tokens, width])))
+    }
+
+    /// A table around a weight `[tokens, width]`. Given a clone of another layer's weight, it is tied
+    /// to that layer.
+    pub fn from_weight(weight: Param) -> Self {
+        Self { weight, padding_idx: None }
     }
 
     /// Maps integers `[..]` to `f32` rows `[.., width]`, however the table is stored.
@@ -111,6 +136,17 @@ impl Embedding {
 
 module! {
     /// [`Tensor::dropout`] in training, and nothing in evaluation.
+    ///
+    /// ```
+    /// use tightrope::nn::{Dropout, Module};
+    /// use tightrope::{Device, Tensor};
+    ///
+    /// let (layer, x) = (Dropout::new(0.5), Tensor::ones(&Device::cpu(), [100]));
+    /// assert_eq!(layer.forward(&x).max(0).item::<f32>()?, 2.0);
+    /// layer.eval();
+    /// assert_eq!(layer.forward(&x).max(0).item::<f32>()?, 1.0);
+    /// # Ok::<(), tightrope::Error>(())
+    /// ```
     #[derive(Clone, Debug)]
     pub struct Dropout {
         p: f64,

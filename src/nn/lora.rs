@@ -6,6 +6,14 @@ use super::{Dropout, Init, Linear, Module, Part, Visitor, parts};
 use crate::{Error, Result, Tensor};
 
 /// The settings of a [`Lora`].
+///
+/// ```
+/// use tightrope::nn::LoraConfig;
+///
+/// let mut config = LoraConfig::new(16).with_targets(["q_proj", "v_proj"]);
+/// config.dropout = 0.05;
+/// assert_eq!(config.alpha, 32.0);
+/// ```
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct LoraConfig {

@@ -1,6 +1,27 @@
 //! Layers, and the [`Module`] trait that names a model's parameters.
 //!
-//! Shapes, parameter names and initial values are PyTorch's.
+//! Shapes, parameter names and initial values are PyTorch's. `forward` is an ordinary method, with
+//! whatever arguments a layer needs. Clones of a layer share its parameters.
+//!
+//! ```
+//! use tightrope::nn::{LayerNorm, Linear, Module};
+//! use tightrope::{Device, Tensor, module};
+//!
+//! module! {
+//!     struct Block { norm: LayerNorm, linear: Linear }
+//! }
+//!
+//! impl Block {
+//!     fn forward(&self, x: &Tensor) -> Tensor {
+//!         x + self.linear.forward(&self.norm.forward(x)).gelu()
+//!     }
+//! }
+//!
+//! let device = Device::cpu();
+//! let block = Block { norm: LayerNorm::new(&device, 8), linear: Linear::new(&device, 8, 8) };
+//! assert_eq!(block.forward(&Tensor::randn(&device, [2, 8])).shape(), [2, 8]);
+//! assert_eq!(block.num_params(), 88);
+//! ```
 
 mod attention;
 mod batch_norm;

@@ -9,6 +9,16 @@ use super::Linear;
 use crate::{DType, Param};
 
 /// Something that has parameters. [`module!`](crate::module) implements it for a struct.
+///
+/// ```
+/// use tightrope::Device;
+/// use tightrope::nn::{Linear, Module};
+///
+/// let model = [16, 2].map(|outputs| Linear::new(&Device::cpu(), 16, outputs));
+/// model[0].freeze();
+/// let trained = model.named_params().into_iter().filter(|(_, param)| param.is_trainable());
+/// assert_eq!(Vec::from_iter(trained.map(|(path, _)| path)), ["1.weight", "1.bias"]);
+/// ```
 pub trait Module {
     /// Shows each child to the visitor.
     fn visit(&self, visitor: &mut Visitor);
@@ -27,6 +37,14 @@ pub trait Module {
     /// Every parameter and buffer, once.
     fn params(&self) -> Vec<Param> {
         self.named_params().into_iter().map(|(_, param)| param).collect()
+    }
+
+    /// The number of elements in its parameters, frozen or not. A tied one counts once, and a buffer
+    /// does not count.
+    fn num_params(&self) -> u64 {
+        let mut seen = FxHashSet::default();
+        let distinct = weights(self).filter(|param| seen.insert(param.identity()));
+        distinct.map(|param| param.tensor().numel() as u64).sum()
     }
 
     /// Stops every parameter from training. They get no gradient and no optimizer state.
@@ -88,6 +106,27 @@ fn set_training(module: &(impl Module + ?Sized), training: bool) {
 }
 
 /// Collects the parameters of a [`Module`].
+///
+/// ```
+/// use tightrope::nn::{Linear, Module, Visitor};
+/// use tightrope::{Device, Param, Tensor};
+///
+/// struct Gated<M> {
+///     inner: M,
+///     gate: Param,
+/// }
+///
+/// impl<M: Module> Module for Gated<M> {
+///     fn visit(&self, visitor: &mut Visitor) {
+///         visitor.child("inner", &self.inner);
+///         visitor.child("gate", &self.gate);
+///     }
+/// }
+///
+/// let device = Device::cpu();
+/// let gated = Gated { inner: Linear::new(&device, 4, 4), gate: Param::new(Tensor::zeros(&device, [4])) };
+/// assert_eq!(gated.named_params()[0].0, "inner.weight");
+/// ```
 #[derive(Debug)]
 pub struct Visitor {
     path: Vec<String>,
@@ -117,6 +156,19 @@ impl Visitor {
 
 /// Whether a layer is training. As a field of your own layer, it follows [`Module::train`] and
 /// [`Module::eval`]. Clones are the same switch.
+///
+/// ```
+/// use tightrope::module;
+/// use tightrope::nn::{Mode, Module};
+///
+/// module! {
+///     struct Noise { deviation: f64, mode: Mode }
+/// }
+///
+/// let noise = Noise { deviation: 0.1, mode: Mode::default() };
+/// noise.eval();
+/// assert!(!noise.mode.is_training());
+/// ```
 #[derive(Clone, Debug, Default)]
 pub struct Mode {
     evaluating: Arc<AtomicBool>,
@@ -131,8 +183,8 @@ impl Mode {
 
 /// Declares a struct that is a [`Module`](crate::nn::Module), with each field as a child.
 ///
-/// A field may be a layer or a parameter; a `Vec`, array, tuple, `Option` or `Box` of those; or a
-/// number, a `bool` or a `String`.
+/// A field may be a layer or a parameter; a `Vec`, array, tuple, `Option`, `Box` or `Arc` of those;
+/// or a number, a `bool` or a `String`.
 ///
 /// ```
 /// use tightrope::nn::{Linear, Module};
@@ -149,8 +201,9 @@ impl Mode {
 /// assert_eq!(mlp.named_params()[1].0, "layers.0.bias");
 /// ```
 ///
-/// For a struct with fields of other types, declare it as usual and name its children:
-/// `module!(Mlp { layers });`.
+/// For a struct with fields of other types, such as a constant [`Tensor`](crate::Tensor), declare it as
+/// usual and name its children: `module!(Mlp { layers });`. A generic struct implements the trait by
+/// hand, as [`Visitor`] shows.
 #[macro_export]
 macro_rules! module {
     (
@@ -215,7 +268,8 @@ transparent!(
     [M: Module] Vec<M> => [M],
     [M: Module, const N: usize] [M; N] => [M],
     [M: Module + ?Sized] &M => M,
-    [M: Module + ?Sized] Box<M> => M
+    [M: Module + ?Sized] Box<M> => M,
+    [M: Module + ?Sized] Arc<M> => M
 );
 
 macro_rules! tuples {

@@ -4,6 +4,15 @@ use crate::{Device, Param, Tensor, module};
 
 module! {
     /// Normalises the last axis, then scales and shifts it.
+    ///
+    /// ```
+    /// use tightrope::{Device, Tensor, nn::LayerNorm};
+    ///
+    /// let device = Device::cpu();
+    /// let x = Tensor::from_vec(&device, vec![1.0, 3.0], [1, 2]);
+    /// assert_eq!(LayerNorm::new(&device, 2).with_eps(0.0).forward(&x).to_vec::<f32>()?, [-1.0, 1.0]);
+    /// # Ok::<(), tightrope::Error>(())
+    /// ```
     #[derive(Clone, Debug)]
     #[non_exhaustive]
     pub struct LayerNorm {
@@ -39,6 +48,15 @@ impl LayerNorm {
 
 module! {
     /// Divides the last axis by its root mean square, then scales it.
+    ///
+    /// ```
+    /// use tightrope::{Device, Tensor, nn::RmsNorm};
+    ///
+    /// let device = Device::cpu();
+    /// let x = Tensor::from_vec(&device, vec![-2.0, 2.0], [1, 2]);
+    /// assert_eq!(RmsNorm::new(&device, 2).with_eps(0.0).forward(&x).to_vec::<f32>()?, [-1.0, 1.0]);
+    /// # Ok::<(), tightrope::Error>(())
+    /// ```
     #[derive(Clone, Debug)]
     #[non_exhaustive]
     pub struct RmsNorm {
@@ -71,6 +89,14 @@ impl RmsNorm {
 
 module! {
     /// Normalises groups of channels within each sample, then scales and shifts each channel.
+    ///
+    /// ```
+    /// use tightrope::{Device, Tensor, nn::GroupNorm};
+    ///
+    /// let device = Device::cpu();
+    /// let (layer, x) = (GroupNorm::new(&device, 4, 16), Tensor::randn(&device, [2, 16, 8, 8]));
+    /// assert_eq!(layer.forward(&x).shape(), x.shape());
+    /// ```
     #[derive(Clone, Debug)]
     pub struct GroupNorm {
         /// `[C]`.
@@ -89,6 +115,12 @@ impl GroupNorm {
     pub fn new(device: &Device, groups: usize, channels: usize) -> Self {
         let LayerNorm { weight, bias, eps } = LayerNorm::new(device, channels);
         Self { weight, bias, eps, groups }
+    }
+
+    /// The layer with another `eps`.
+    #[must_use]
+    pub fn with_eps(self, eps: f64) -> Self {
+        Self { eps, ..self }
     }
 
     /// Maps `[N, C, ..]` to the same shape.

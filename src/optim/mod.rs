@@ -1,6 +1,22 @@
 //! Optimizers. A step plans the forward pass, the backward pass and the update together.
 //!
 //! [`AdamW`] and [`Sgd`] are an [`Optimizer`] each, and have all of its methods.
+//!
+//! ```
+//! use tightrope::optim::{AdamW, Schedule};
+//! use tightrope::{Device, Tensor, nn::Linear};
+//!
+//! let device = Device::cpu();
+//! let model = Linear::new(&device, 4, 1);
+//! let mut optimizer = AdamW::new(&model).lr(0.1).schedule(Schedule::linear(100)).clip_norm(1.0);
+//! let mut loss = f32::INFINITY;
+//! for _ in 0..100 {
+//!     let x = Tensor::randn(&device, [16, 4]);
+//!     loss = optimizer.step(|| model.forward(&x).mse_loss(&x.sum_keepdim(1)))?.item()?;
+//! }
+//! assert!(loss < 0.01);
+//! # Ok::<(), tightrope::Error>(())
+//! ```
 
 mod adamw;
 mod group;

@@ -10,6 +10,19 @@ use crate::{
 };
 
 /// How a gradient changes a parameter. For a rule of your own, build a [`Step`].
+///
+/// ```
+/// use tightrope::optim::{AdamW, Optimizer, Rule, Sgd};
+/// use tightrope::{Device, nn::Linear};
+///
+/// fn halve_rate(optimizer: &mut Optimizer<impl Rule>) {
+///     optimizer.set_lr(optimizer.next_lr() / 2.0);
+/// }
+///
+/// let model = Linear::new(&Device::cpu(), 4, 1);
+/// halve_rate(&mut AdamW::new(&model));
+/// halve_rate(&mut Sgd::new(&model));
+/// ```
 pub trait Rule: sealed::Rule {}
 
 pub(super) mod sealed {
@@ -48,7 +61,24 @@ impl Tracked {
     }
 }
 
-/// Trains a module's parameters by a [`Rule`].
+/// Trains a module's parameters by a [`Rule`]. Make one with [`AdamW`](super::AdamW) or
+/// [`Sgd`](super::Sgd).
+///
+/// ```
+/// use tightrope::{Device, Tensor, nn::Linear, optim::AdamW};
+///
+/// // One update from the mean gradient of four batches.
+/// let device = Device::cpu();
+/// let model = Linear::new(&device, 4, 1);
+/// let mut optimizer = AdamW::new(&model);
+/// for _ in 0..4 {
+///     let x = Tensor::randn(&device, [16, 4]);
+///     let loss = optimizer.accumulate(|| model.forward(&x).square().mean(..) / 4.0)?;
+/// }
+/// optimizer.apply()?;
+/// assert_eq!(optimizer.steps(), 1);
+/// # Ok::<(), tightrope::Error>(())
+/// ```
 #[derive(Debug)]
 #[must_use]
 pub struct Optimizer<R> {

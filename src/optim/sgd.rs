@@ -5,6 +5,15 @@ use crate::nn::Module;
 use crate::{Step, Tensor};
 
 /// Stochastic gradient descent, with PyTorch's momentum. Without momentum it has no state.
+///
+/// ```
+/// use tightrope::{Device, Param, Tensor, optim::Sgd};
+///
+/// let w = Param::new(Tensor::full(&Device::cpu(), [1], 4.0));
+/// let loss = Sgd::new(&w).lr(0.25).momentum(0.9).step(|| w.tensor().square().sum(0))?;
+/// assert_eq!([loss.item::<f32>()?, w.tensor().item()?], [16.0, 2.0]);
+/// # Ok::<(), tightrope::Error>(())
+/// ```
 pub type Sgd = Optimizer<SgdRule>;
 
 /// The [`Rule`] of [`Sgd`].

@@ -14,6 +14,18 @@ use crate::graph::{Limits, Profile};
 use crate::{Bytes, Result};
 
 /// The settings of a [`Device`].
+///
+/// ```
+/// use tightrope::{Bytes, Device, Offload};
+///
+/// let device = Device::builder()
+///     .budget(Bytes::mib(256))
+///     .offload(Offload::Disk)
+///     .offload_cap(Bytes::gib(8))
+///     .open()?;
+/// println!("{device}");
+/// # Ok::<(), tightrope::Error>(())
+/// ```
 #[derive(Clone, Debug, Default)]
 #[must_use]
 pub struct DeviceBuilder {
@@ -97,6 +109,7 @@ impl DeviceBuilder {
 
     /// Fills intermediate values with NaN as soon as they are dead, for tests: a kernel that reads
     /// one too late then cannot be right by luck.
+    #[doc(hidden)]
     pub fn scrub_freed_memory(mut self, scrub: bool) -> Self {
         self.scrub = scrub;
         self

@@ -68,6 +68,17 @@ pub(super) struct Counts {
 }
 
 /// What a device has done, for finding work that a loop repeats or accumulates by mistake.
+///
+/// ```
+/// use tightrope::{Device, Tensor};
+///
+/// let device = Device::cpu();
+/// for factor in [1.0, 2.0, 3.0] {
+///     (Tensor::randn(&device, [8]) * factor).to_vec::<f32>()?;
+/// }
+/// assert_eq!(device.counters().plans, 1);
+/// # Ok::<(), tightrope::Error>(())
+/// ```
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Counters {

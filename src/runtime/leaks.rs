@@ -15,6 +15,18 @@ const SUSPICIOUS_STREAK: usize = 3;
 const SUSPICIOUS_CLIMB: usize = 8;
 
 /// Finds the lines whose memory grows step after step. See [`Device::watch_leaks`].
+///
+/// ```
+/// use tightrope::{Device, Tensor};
+///
+/// let device = Device::cpu();
+/// let mut watch = device.watch_leaks();
+/// for _ in 0..5 {
+///     let batch = Tensor::randn(&device, [1024]).eval()?;
+///     assert_eq!(watch.check(), []);
+/// }
+/// # Ok::<(), tightrope::Error>(())
+/// ```
 #[derive(Debug)]
 pub struct LeakWatch {
     device: Device,

@@ -14,6 +14,16 @@ type ByRole = [u64; Role::ALL.len()];
 /// A device's memory at one moment, as counted where it is allocated. It prints as a table.
 ///
 /// `live_bytes + padding_bytes + cached_bytes + staging_bytes == reserved_bytes`, always.
+///
+/// ```
+/// use tightrope::{Device, Tensor};
+///
+/// let device = Device::cpu();
+/// let x = Tensor::randn(&device, [1024]).eval()?;
+/// assert_eq!(device.memory().live_bytes, 4096);
+/// println!("{}", device.memory());
+/// # Ok::<(), tightrope::Error>(())
+/// ```
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Memory {
@@ -56,6 +66,15 @@ impl Memory {
 }
 
 /// The most memory that a closure used. See [`Device::measure`].
+///
+/// ```
+/// use tightrope::{Device, Tensor};
+///
+/// let device = Device::cpu();
+/// let (x, peak) = device.measure(|| Tensor::randn(&device, [1024]).eval());
+/// assert!(peak.added_bytes >= 4 * x?.numel() as u64);
+/// # Ok::<(), tightrope::Error>(())
+/// ```
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Peak {

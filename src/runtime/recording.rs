@@ -14,6 +14,16 @@ use crate::trace::{Source, Trace};
 const DEFAULT_LIMIT: usize = 200_000;
 
 /// A recording of a device's steps that is under way. See [`Device::record`].
+///
+/// ```
+/// use tightrope::{Device, Tensor};
+///
+/// let device = Device::cpu();
+/// let recording = device.record().limit(10_000);
+/// let x = Tensor::randn(&device, [8]).eval()?.exp().eval()?;
+/// assert_eq!(recording.finish().steps.len(), 2);
+/// # Ok::<(), tightrope::Error>(())
+/// ```
 #[must_use = "a recording ends when it is dropped"]
 pub struct Recording {
     device: Device,

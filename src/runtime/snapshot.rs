@@ -10,12 +10,32 @@ use crate::trace::{Role, Site};
 use crate::{Bytes, DType};
 
 /// Every value that takes memory at one moment. It keeps none of them alive, and prints as a list.
+///
+/// ```
+/// use tightrope::{Device, Tensor};
+///
+/// let device = Device::cpu();
+/// let x = Tensor::randn(&device, [1024]).eval()?;
+/// assert_eq!(device.snapshot().values().len(), 1);
+/// println!("{}", device.snapshot());
+/// # Ok::<(), tightrope::Error>(())
+/// ```
 #[derive(Clone, Debug)]
 pub struct Snapshot {
     values: Vec<LiveValue>,
 }
 
 /// A value in a [`Snapshot`].
+///
+/// ```
+/// use tightrope::{Device, Tensor};
+///
+/// let device = Device::cpu();
+/// let doubled = Tensor::randn(&device, [1024]).eval()? * 2.0;
+/// let value = device.snapshot().values()[0].clone();
+/// assert_eq!((value.bytes, value.handles, value.recipes), (4096, 0, 1));
+/// # Ok::<(), tightrope::Error>(())
+/// ```
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct LiveValue {
@@ -41,6 +61,16 @@ pub struct LiveValue {
 }
 
 /// How much more one line's values take than they did.
+///
+/// ```
+/// use tightrope::{Device, Tensor};
+///
+/// let device = Device::cpu();
+/// let before = device.snapshot();
+/// let x = Tensor::randn(&device, [1024]).eval()?;
+/// assert_eq!(device.snapshot().growth_since(&before)[0].added_bytes, 4096);
+/// # Ok::<(), tightrope::Error>(())
+/// ```
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Growth {

@@ -8,15 +8,48 @@ use crate::graph::DType;
 /// The other side of a pointwise operator: a tensor, a parameter or a number.
 ///
 /// A number is an argument of the kernel, so changing it compiles and plans nothing.
+///
+/// ```
+/// use tightrope::{Device, Param, Tensor};
+///
+/// let x = Tensor::ones(&Device::cpu(), [2]);
+/// let scale = Param::new(&x * 3.0);
+/// assert_eq!((&x * &scale + &x).minimum(5).to_vec::<f32>()?, [4.0, 4.0]);
+/// # Ok::<(), tightrope::Error>(())
+/// ```
 pub trait Operand: sealed::Operand {}
 
 /// An integer in a shape or a list of axes: `usize`, `isize`, `i32` or `i64`.
+///
+/// ```
+/// use tightrope::{Device, Tensor};
+///
+/// let x = Tensor::zeros(&Device::cpu(), [2, 3, 4]);
+/// assert_eq!(x.reshape([-1, 4]).shape(), x.reshape([6, x.size(2)]).shape());
+/// ```
 pub trait Integer: sealed::Integer + Copy {}
 
 /// The axes to reduce or reverse: one (`-1`), several (`[0, 2]`), or all (`..`).
+///
+/// ```
+/// use tightrope::{Device, Tensor};
+///
+/// let x = Tensor::zeros(&Device::cpu(), [2, 3, 4]);
+/// assert_eq!(x.sum(-1).shape(), [2, 3]);
+/// assert_eq!(x.sum([0, 2]).shape(), [3]);
+/// assert_eq!(x.sum_keepdim(..).shape(), [1, 1, 1]);
+/// ```
 pub trait Axes: sealed::Axes {}
 
 /// A setting of a convolution or a pool: one number for all spatial axes, or one for each.
+///
+/// ```
+/// use tightrope::{Device, Pool, Tensor};
+///
+/// let x = Tensor::zeros(&Device::cpu(), [1, 1, 8, 8]);
+/// assert_eq!(x.avg_pool2d(Pool::new(2)).shape(), [1, 1, 4, 4]);
+/// assert_eq!(x.avg_pool2d(Pool::new([2, 8])).shape(), [1, 1, 4, 1]);
+/// ```
 pub trait PerAxis: sealed::PerAxis {}
 
 mod sealed {

@@ -4,6 +4,16 @@ use super::Tensor;
 use crate::graph::{DType, shape};
 
 /// The options of [`Tensor::attention`].
+///
+/// ```
+/// use tightrope::{Attention, Device, Tensor};
+///
+/// // Two sequences, four heads, three tokens. The second sequence ends in padding.
+/// let device = Device::cpu();
+/// let x = Tensor::randn(&device, [2, 4, 3, 8]);
+/// let is_token = Tensor::from_vec(&device, vec![true, true, true, true, true, false], [2, 1, 1, 3]);
+/// assert_eq!(x.attention(&x, &x, Attention::new().mask(&is_token)).shape(), x.shape());
+/// ```
 #[derive(Clone, Debug, Default)]
 #[must_use]
 pub struct Attention {

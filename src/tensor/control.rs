@@ -39,6 +39,14 @@ impl Tensor {
 
     /// The same tensor. A step that uses it fails with `message`, before any update, unless all of
     /// `condition` is true.
+    ///
+    /// ```
+    /// use tightrope::{Device, ErrorKind, Tensor};
+    ///
+    /// let x = Tensor::zeros(&Device::cpu(), [2]);
+    /// let logs = x.ensure(&x.gt(0.0), "x must be positive").log();
+    /// assert_eq!(logs.to_vec::<f32>().unwrap_err().kind(), ErrorKind::ConditionFailed);
+    /// ```
     #[track_caller]
     pub fn ensure(&self, condition: &Self, message: &str) -> Self {
         condition.expect_dtype("ensure", "condition", DType::Bool);

@@ -4,6 +4,14 @@ use super::window::Sliding;
 use super::{Operand, PerAxis, Tensor};
 
 /// The options of a convolution.
+///
+/// ```
+/// use tightrope::{Conv, Device, Tensor};
+///
+/// let device = Device::cpu();
+/// let (x, weight) = (Tensor::ones(&device, [1, 3, 8, 8]), Tensor::ones(&device, [16, 3, 3, 3]));
+/// assert_eq!(x.conv2d(&weight, Conv::new().stride(2).padding(1)).shape(), [1, 16, 4, 4]);
+/// ```
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Conv {

@@ -55,6 +55,18 @@ impl Tensor {
     ///
     /// `read` is called from any thread, always has to give the same data, and must not read tensors.
     /// With a disk tier, a value that is not updated streams from here, and is never copied there.
+    ///
+    /// ```
+    /// use tightrope::{DType, Device, Tensor};
+    ///
+    /// let stored: Vec<u8> = [7, 8, 9].into_iter().flat_map(i32::to_le_bytes).collect();
+    /// let x = Tensor::from_loader(&Device::cpu(), [3], DType::I32, move |first, bytes| {
+    ///     bytes.copy_from_slice(&stored[4 * first..][..bytes.len()]);
+    ///     Ok(())
+    /// });
+    /// assert_eq!(x.sum(0).item::<i32>()?, 24);
+    /// # Ok::<(), tightrope::Error>(())
+    /// ```
     #[track_caller]
     pub fn from_loader(
         device: &Device,

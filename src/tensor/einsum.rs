@@ -20,6 +20,13 @@ impl Tensor {
     ///
     /// Operands are contracted from left to right.
     ///
+    /// ```
+    /// # use tightrope::{Device, Tensor};
+    /// let x = Tensor::from_vec(&Device::cpu(), vec![1.0, 2.0, 3.0, 4.0], [2, 2]);
+    /// assert_eq!(Tensor::einsum("ij,ij->i", [&x, &x]).to_vec::<f32>()?, [5.0, 25.0]);
+    /// # Ok::<(), tightrope::Error>(())
+    /// ```
+    ///
     /// # Panics
     /// If the equation is malformed or does not fit the operands.
     #[track_caller]

@@ -104,7 +104,7 @@ pub(crate) fn gradients<'a>(loss: &'a Tensor, inputs: &[&Tensor]) -> Result<Vec<
                 let sum = sums.remove(&input.id).map_or(part.clone(), |sum| sum + part);
                 sums.insert(input.id, sum);
             }
-            Ok(())
+            Ok::<(), Error>(())
         })?;
     }
     let found = |input: &&Tensor| {
@@ -166,6 +166,7 @@ fn input_gradient(op: &Op, position: usize, inputs: &[Tensor], y: &Tensor, g: &T
         Op::Alias(Derivative::Identity | Derivative::Inverse { .. }) => g.clone(),
         Op::Ensure(ref message) => g.ensure(&inputs[1], message),
         Op::Transient => g.transient(),
+        Op::Alias(Derivative::Unrounded) => g.clone(),
         Op::Reshape => g.reshape(x.shape()),
         Op::Permute(ref order) => g.permute(shape::inverse(order)),
         Op::Expand => g.sum_keepdim(repeated()),

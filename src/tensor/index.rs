@@ -11,6 +11,15 @@ impl Tensor {
     /// Picks an element along `axis` for each of `index`: `out[i][j] = self[index[i][j]][j]` for axis 0.
     ///
     /// The index has this tensor's rank, and is no longer on the other axes.
+    ///
+    /// ```
+    /// # use tightrope::{Device, Tensor};
+    /// let device = Device::cpu();
+    /// let x = Tensor::arange(&device, 10..16).reshape([2, 3]);
+    /// let index = Tensor::from_vec(&device, vec![2, 0], [2, 1]);
+    /// assert_eq!(x.gather(1, &index).to_vec::<i32>()?, [12, 13]);
+    /// # Ok::<(), tightrope::Error>(())
+    /// ```
     #[track_caller]
     pub fn gather(&self, axis: isize, index: &Self) -> Self {
         if index.numel() == 0 {
@@ -51,6 +60,15 @@ impl Tensor {
 
     /// This tensor plus `source` at `index` along `axis`: `out[index[i][j]][j] += source[i][j]` for
     /// axis 0. Duplicates are summed in a fixed order.
+    ///
+    /// ```
+    /// # use tightrope::{Device, Tensor};
+    /// let device = Device::cpu();
+    /// let index = Tensor::from_vec(&device, vec![2, 0, 2], [3]);
+    /// let counts = Tensor::zeros(&device, [3]).scatter_add(0, &index, &Tensor::ones(&device, [3]));
+    /// assert_eq!(counts.to_vec::<f32>()?, [1.0, 0.0, 2.0]);
+    /// # Ok::<(), tightrope::Error>(())
+    /// ```
     #[track_caller]
     pub fn scatter_add(&self, axis: isize, index: &Self, source: &Self) -> Self {
         if !source.dtype().mixes_with(self.dtype()) {

@@ -5,6 +5,15 @@ use crate::graph::DType;
 use crate::runtime::Origin;
 
 /// How the losses of single targets become one.
+///
+/// ```
+/// use tightrope::{CrossEntropy, Device, Reduction, Tensor};
+///
+/// let device = Device::cpu();
+/// let (logits, targets) = (Tensor::randn(&device, [8, 5]), Tensor::randint(&device, 0..5, [8]));
+/// let each = logits.cross_entropy_with(&targets, CrossEntropy::new().reduction(Reduction::None));
+/// assert_eq!(each.shape(), [8]);
+/// ```
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Reduction {
@@ -18,6 +27,18 @@ pub enum Reduction {
 }
 
 /// The options of [`Tensor::cross_entropy_with`].
+///
+/// ```
+/// use tightrope::{CrossEntropy, Device, Tensor};
+///
+/// let device = Device::cpu();
+/// let logits = Tensor::zeros(&device, [3, 4]);
+/// let targets = Tensor::from_vec(&device, vec![2, 1, 0], [3]);
+/// let options = CrossEntropy::new().ignore_index(0).label_smoothing(0.1);
+/// let loss = logits.cross_entropy_with(&targets, options);
+/// assert!((loss.item::<f32>()? - 4f32.ln()).abs() < 1e-6);
+/// # Ok::<(), tightrope::Error>(())
+/// ```
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct CrossEntropy {
@@ -75,6 +96,18 @@ impl Tensor {
     ///
     /// As in PyTorch, the classes are on axis 1, and targets of -100 are ignored. Unlike PyTorch,
     /// which gives NaN, the loss is 0 if every target is ignored.
+    ///
+    /// ```
+    /// use tightrope::{Device, Tensor};
+    ///
+    /// // A sequence model's classes come last, so flatten the batch and the length.
+    /// let device = Device::cpu();
+    /// let logits = Tensor::zeros(&device, [2, 7, 50]);
+    /// let targets = Tensor::randint(&device, 0..50, [2, 7]);
+    /// let loss = logits.flatten(0, 1).cross_entropy(&targets.flatten(0, 1));
+    /// assert!((loss.item::<f32>()? - 50f32.ln()).abs() < 1e-5);
+    /// # Ok::<(), tightrope::Error>(())
+    /// ```
     #[track_caller]
     pub fn cross_entropy(&self, targets: &Self) -> Self {
         self.cross_entropy_with(targets, CrossEntropy::new())

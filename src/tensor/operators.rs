@@ -1,14 +1,23 @@
-//! Rust's operators, on tensors and on references to them.
+//! Rust's operators, on tensors and on references to tensors and parameters.
 
 use std::ops::{Add, BitAnd, BitOr, BitXor, Div, Mul, Neg, Not, Sub};
 
-use super::{Operand, Tensor};
+use super::{Operand, Param, Tensor};
 use crate::graph::{BinaryOp, DType, UnaryOp};
 
 macro_rules! arithmetic {
     ($($trait:ident $method:ident),*) => {$(
         arithmetic!(@on Tensor, $trait $method);
         arithmetic!(@on &Tensor, $trait $method);
+
+        impl<T: Operand> $trait<T> for &Param {
+            type Output = Tensor;
+
+            #[track_caller]
+            fn $method(self, other: T) -> Tensor {
+                self.tensor().$method(other)
+            }
+        }
     )*};
     (@on $tensor:ty, $trait:ident $method:ident) => {
         impl<T: Operand> $trait<T> for $tensor {

@@ -4,6 +4,19 @@ use super::Tensor;
 
 /// A tensor, or an array or a vector of them. For an optimizer's step, the first is the loss and
 /// the others are metrics.
+///
+/// ```
+/// use tightrope::{Device, Tensor, nn::Linear, optim::Sgd};
+///
+/// let device = Device::cpu();
+/// let (model, x) = (Linear::new(&device, 4, 1), Tensor::randn(&device, [16, 4]));
+/// let [loss, worst] = Sgd::new(&model).step(|| {
+///     let errors = model.forward(&x).abs();
+///     [errors.mean(..), errors.max(..)]
+/// })?;
+/// assert!(loss.item::<f32>()? < worst.item::<f32>()?);
+/// # Ok::<(), tightrope::Error>(())
+/// ```
 pub trait Outputs: sealed::Outputs {}
 
 mod sealed {

@@ -17,6 +17,23 @@ use crate::trace::Role;
 ///
 /// A tensor made from a parameter uses the value of that moment. Reading it after an update is an
 /// [`Overwritten`](crate::ErrorKind::Overwritten) error: old weights are never kept by accident.
+///
+/// It is an [`Operand`](crate::Operand), and takes `+ - * /`. For any other operator, start from
+/// [`tensor`](Self::tensor). Train `f32` parameters: a 16-bit one has no master copy, so each update
+/// is rounded, and a small one is lost.
+///
+/// ```
+/// use tightrope::{Device, ErrorKind, Param, Tensor, optim::Sgd};
+///
+/// let w = Param::new(Tensor::full(&Device::cpu(), [1], 3.0));
+/// let mut optimizer = Sgd::new(&w).lr(0.5);
+/// let (kept, stale) = (w.snapshot()?, &w * 2.0);
+/// let loss = optimizer.step(|| w.tensor().sum(0))?;
+///
+/// assert_eq!([kept.item::<f32>()?, w.tensor().item()?], [3.0, 2.5]);
+/// assert_eq!(stale.item::<f32>().unwrap_err().kind(), ErrorKind::Overwritten);
+/// # Ok::<(), tightrope::Error>(())
+/// ```
 #[derive(Clone)]
 pub struct Param(Arc<Cell>);
 
@@ -81,6 +98,8 @@ impl Param {
     }
 
     /// Freezes or thaws the parameter. A frozen one gets no gradient and no optimizer state.
+    ///
+    /// It keeps its type, whereas [`Module::unfreeze`](crate::nn::Module::unfreeze) widens a 16-bit one.
     pub fn set_trainable(&self, trainable: bool) {
         self.0.trainable.store(trainable, Relaxed);
     }

@@ -135,6 +135,13 @@ impl Tensor {
     }
 
     /// `if_true` where this tensor of booleans is true, and `if_false` elsewhere: PyTorch's `where`.
+    ///
+    /// ```
+    /// # use tightrope::{Device, Tensor};
+    /// let x = Tensor::arange(&Device::cpu(), 0..4);
+    /// assert_eq!(x.lt(2).where_cond(&x, -1).to_vec::<i32>()?, [0, 1, -1, -1]);
+    /// # Ok::<(), tightrope::Error>(())
+    /// ```
     #[track_caller]
     pub fn where_cond(&self, if_true: impl Operand, if_false: impl Operand) -> Self {
         self.expect_dtype("where_cond", "condition", DType::Bool);

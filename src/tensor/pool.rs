@@ -4,6 +4,14 @@ use super::window::{Sliding, Window};
 use super::{PerAxis, Tensor};
 
 /// The options of a pool.
+///
+/// ```
+/// use tightrope::{Device, Pool, Tensor};
+///
+/// let x = Tensor::from_vec(&Device::cpu(), vec![3.0, 1.0, 4.0, 1.0, 5.0], [1, 5]);
+/// assert_eq!(x.max_pool1d(Pool::new(3).stride(2)).to_vec::<f32>()?, [4.0, 5.0]);
+/// # Ok::<(), tightrope::Error>(())
+/// ```
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Pool {

@@ -4,8 +4,8 @@ use std::ops::{Bound, RangeBounds};
 
 use super::arguments::{resolve, widen};
 use super::{Axes, Integer, Operand, Tensor, assert_addressable};
-use crate::graph::Op;
 use crate::graph::shape::with_axis;
+use crate::graph::{Derivative, Op};
 use crate::runtime::Origin;
 
 impl Tensor {
@@ -127,6 +127,14 @@ impl Tensor {
 
     /// A range along `axis`, such as `1..` or `..-1`. As in Python, negative ends count from the
     /// end, and ends beyond the axis stop there.
+    ///
+    /// ```
+    /// # use tightrope::{Device, Tensor};
+    /// let x = Tensor::arange(&Device::cpu(), 0..5);
+    /// assert_eq!(x.slice(0, 3..).to_vec::<i32>()?, [3, 4]);
+    /// assert_eq!(x.slice(0, ..-3).to_vec::<i32>()?, [0, 1]);
+    /// # Ok::<(), tightrope::Error>(())
+    /// ```
     #[track_caller]
     pub fn slice(&self, axis: isize, range: impl RangeBounds<isize>) -> Self {
         self.slice_step(axis, range, 1)
@@ -164,6 +172,12 @@ impl Tensor {
     }
 
     /// Cuts `axis` into `N` equal parts.
+    ///
+    /// ```
+    /// # use tightrope::{Device, Tensor};
+    /// let [q, k, v] = Tensor::zeros(&Device::cpu(), [5, 24]).chunk(-1);
+    /// assert_eq!(v.shape(), [5, 8]);
+    /// ```
     ///
     /// # Panics
     /// If the axis's length is not a multiple of `N`. [`split`](Self::split) allows a remainder.
@@ -218,6 +232,16 @@ impl Tensor {
     }
 
     /// Joins tensors along an axis that they have.
+    ///
+    /// ```
+    /// # use tightrope::{Device, Tensor};
+    /// let x = Tensor::arange(&Device::cpu(), 0..2);
+    /// assert_eq!(Tensor::cat([&x, &(&x + 5)], 0).to_vec::<i32>()?, [0, 1, 5, 6]);
+    ///
+    /// let parts: Vec<Tensor> = x.split(1, 0);
+    /// assert_eq!(Tensor::cat(&parts, 0).shape(), [2]);
+    /// # Ok::<(), tightrope::Error>(())
+    /// ```
     #[track_caller]
     pub fn cat<'a>(tensors: impl IntoIterator<Item = &'a Self>, axis: isize) -> Self {
         let mut parts: Vec<Self> = tensors.into_iter().cloned().collect();
@@ -252,7 +276,12 @@ impl Tensor {
             }
             parts = joined;
         }
-        if is_uniform { parts[0].cast(dtype) } else { parts.remove(0) }
+        let joined = parts.remove(0);
+        if !is_uniform || joined.dtype() == dtype {
+            return joined;
+        }
+        let op = Op::Alias(Derivative::Unrounded);
+        joined.derive(op, &[&joined.cast(dtype), &joined], joined.shape(), dtype)
     }
 
     /// Joins tensors of one shape along a new axis.

@@ -13,6 +13,18 @@ use crate::Bytes;
 /// also lists what needs it.
 ///
 /// One that is cut into pieces may be partly on the device, partly dropped and partly offloaded.
+///
+/// ```
+/// use tightrope::{Device, Tensor};
+///
+/// let device = Device::cpu();
+/// let x = Tensor::randn(&device, [64, 64]).eval()?;
+/// for holder in device.plan([&x.matmul(&x).matmul(&x)])?.holders() {
+///     let needs = holder.needed_by.iter().map(|need| format!("{} at {}", need.operator, need.site));
+///     println!("{} bytes for {:?}", holder.bytes, Vec::from_iter(needs));
+/// }
+/// # Ok::<(), tightrope::Error>(())
+/// ```
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Holder {

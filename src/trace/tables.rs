@@ -10,6 +10,17 @@ fn is_default<T: Default + PartialEq>(field: &T) -> bool {
 }
 
 /// The memory of one device over time. It prints as a summary.
+///
+/// ```
+/// use tightrope::{Device, Tensor, trace::Trace};
+///
+/// let device = Device::cpu();
+/// let plan = device.plan([&Tensor::randn(&device, [8, 8]).softmax(1)])?;
+/// let mut json = Vec::new();
+/// plan.trace().write(&mut json)?;
+/// assert_eq!(&Trace::from_json(&json)?, plan.trace());
+/// # Ok::<(), tightrope::Error>(())
+/// ```
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Trace {
@@ -277,6 +288,18 @@ pub struct Use {
 }
 
 /// What memory is for.
+///
+/// ```
+/// use tightrope::{Device, Role, Tensor, nn::Linear, optim::AdamW};
+///
+/// let device = Device::cpu();
+/// let (model, x) = (Linear::new(&device, 8, 8), Tensor::randn(&device, [4, 8]));
+/// let mut optimizer = AdamW::new(&model);
+/// let loss = optimizer.step(|| model.forward(&x).mean(..))?;
+/// let memory = device.memory();
+/// assert_eq!(memory.live_bytes_of(Role::Optimizer), 2 * memory.live_bytes_of(Role::Weight));
+/// # Ok::<(), tightrope::Error>(())
+/// ```
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 #[non_exhaustive]

@@ -114,7 +114,7 @@ impl Run {
     pub fn load(&mut self, stage: Stage, clean: &Clean) {
         let folder = clean.saves.path();
         let weights = Safetensors::open(folder.join(format!("{stage:?}"))).unwrap();
-        weights.load_into(&self.model.0, "").unwrap();
+        weights.load_into(&self.model.0).unwrap();
         self.optimizer.load(folder.join(format!("{stage:?}.state"))).unwrap();
     }
 

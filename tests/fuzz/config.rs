@@ -32,7 +32,7 @@ fn language_model(text: &str) -> bool {
 fn resnet(text: &str) -> bool {
     let Ok(mut config) = ResNetConfig::from_json(text) else { return false };
     config.blocks = [1; 4];
-    let Ok(model) = ResNet::new(&device(), &config) else { return false };
+    let Ok(model) = ResNet::new(&device(), config.clone()) else { return false };
     let images = Tensor::zeros(&device(), [2, config.in_chans, 32, 32]);
     assert_eq!(model.forward(&images).shape(), [2, config.num_classes]);
     true

@@ -194,7 +194,7 @@ fn inverting_batch_norm_gives_the_right_gradient_or_refuses() {
         let statistics = [&mean, &variance];
         let [y] = invertible(
             [&x],
-            |[x]| [norm.normalise(x, statistics)],
+            |[x]| [norm.normalize(x, statistics)],
             |[y]| [norm.invert(y, statistics)],
         );
         let gradients = |y: Tensor| {

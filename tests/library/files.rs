@@ -91,10 +91,25 @@ fn weights_that_do_not_fit_the_model_change_none_of_it() {
     );
     let (weights, layer) =
         (Safetensors::open(file.path()).unwrap(), Linear::new(&Device::cpu(), 1, 1));
-    let message = |prefix| weights.load_into(&layer, prefix).unwrap_err().to_string();
+    let message = |prefix| weights.load_part(&layer, prefix).unwrap_err().to_string();
     assert!(message("").ends_with("`bias` is f32[2], but the model needs f32[1]"));
     assert!(message("head.").ends_with("there is no tensor `head.weight`"));
     assert_ne!(values(&layer.weight.tensor()), [7.0]);
+}
+
+#[test]
+fn a_larger_models_file_loads_only_as_a_part() {
+    let (device, file) = (Device::cpu(), tempfile::NamedTempFile::new().unwrap());
+    let [deep, shallow] =
+        [2, 1].map(|depth| Vec::from_iter((0..depth).map(|_| Linear::new(&device, 2, 2))));
+    Safetensors::save_module(file.path(), &deep).unwrap();
+    let (weights, before) =
+        (Safetensors::open(file.path()).unwrap(), values(&shallow[0].weight.tensor()));
+    let message = weights.load_into(&shallow).unwrap_err().to_string();
+    assert!(message.ends_with("the model has no place for `1.bias`"), "{message}");
+    assert_eq!(values(&shallow[0].weight.tensor()), before);
+    weights.load_part(&shallow[0], "1.").unwrap();
+    assert_eq!(values(&shallow[0].weight.tensor()), values(&deep[1].weight.tensor()));
 }
 
 #[test]
@@ -131,7 +146,7 @@ fn tied_weights_survive_a_save_and_a_load() {
         [Linear::from_weight(first.weight.clone()), first]
     };
     let (saved, loaded) = (tied(), tied());
-    let load = || Safetensors::open(file.path())?.load_into(&loaded, "");
+    let load = || Safetensors::open(file.path())?.load_into(&loaded);
     Safetensors::save_module(file.path(), &saved).and_then(|()| load()).unwrap();
     assert_eq!(Safetensors::open(file.path()).unwrap().names(), ["0.weight"]);
     assert_eq!(values(&loaded[1].weight.tensor()), values(&saved[0].weight.tensor()));
@@ -161,7 +176,7 @@ fn saving_takes_none_of_the_budget_and_may_replace_the_file_it_reads() {
             let allocations = device.counters().allocations;
             Safetensors::save_module(file.path(), &layer).unwrap();
             assert_eq!(device.counters().allocations, allocations);
-            Safetensors::open(file.path()).unwrap().load_into(&layer, "").unwrap();
+            Safetensors::open(file.path()).unwrap().load_into(&layer).unwrap();
         }
         assert_eq!(values(&layer.weight.tensor()), expected);
     }
@@ -229,11 +244,11 @@ fn only_frozen_weights_stay_in_16_bits() {
             || model.params().iter().map(|param| param.tensor().dtype()).collect::<Vec<_>>();
 
         let weights = Safetensors::open(file.path()).unwrap();
-        weights.load_into(&model, "").unwrap();
+        weights.load_into(&model).unwrap();
         let expected = values(&loss());
         assert_eq!(dtypes(), [DType::F32; 6]);
         model.freeze();
-        weights.load_into(&model, "").unwrap();
+        weights.load_into(&model).unwrap();
         assert_eq!(dtypes(), [dtype, dtype, dtype, dtype, DType::F32, DType::F32]);
         assert_close(&values(&loss()), &expected, 1e-6);
 
@@ -259,7 +274,7 @@ fn frozen_weights_under_an_adapter_stream_from_their_file() {
     let train = |device: &Device| {
         let (model, x) = (model(device), Tensor::ones(device, [1, 96]));
         model.freeze();
-        Safetensors::open(file.path()).unwrap().load_into(&model, "").unwrap();
+        Safetensors::open(file.path()).unwrap().load_into(&model).unwrap();
         let mut optimizer = AdamW::new(&Lora::attach(&model, LoraConfig::new(1)).unwrap()).lr(0.01);
         let loss =
             || model.iter().fold(x.clone(), |x, layer| layer.forward(&x).tanh()).square().sum(..);

@@ -48,7 +48,7 @@ fn assert_continues<R: Rule>(folder: &str, optimizer: impl Fn(&Model) -> Optimiz
     let [mut uninterrupted, mut loaded] = [&whole, &resumed].map(optimizer);
     begin(&whole, &mut uninterrupted);
     let weights = Safetensors::open(folder.join("model.safetensors")).unwrap();
-    weights.load_all(&resumed, str::to_owned, |_| false).unwrap();
+    weights.load_into(&resumed).unwrap();
     loaded.load(folder.join("optimizer.state")).unwrap();
     assert_close(&finish(&resumed, &mut loaded), &finish(&whole, &mut uninterrupted), 1e-4);
 }

@@ -90,7 +90,7 @@ fn a_model_may_have_a_trillion_weights() {
     assert_too_large(llama(400), "weights, more than 1099511627776");
     let mut resnet = ResNetConfig::named("resnet50").unwrap();
     (resnet.width, resnet.num_classes) = (1 << 14, 1 << 24);
-    assert_too_large(ResNet::new(&device, &resnet), "weights, more than");
+    assert_too_large(ResNet::new(&device, resnet), "weights, more than");
 }
 
 #[test]

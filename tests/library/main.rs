@@ -5,6 +5,7 @@ mod fuzz;
 #[path = "../support/mod.rs"]
 mod support;
 
+mod api;
 mod budget;
 #[cfg(feature = "cli")]
 mod command;

@@ -99,7 +99,7 @@ fn resnets_match_timm_in_training_and_evaluation() {
         (config.blocks, config.bottleneck, config.num_classes) =
             ([2, 1, 1, 1], case["bottleneck"] == true, 5);
         let device = Device::cpu();
-        let model = ResNet::new(&device, &config).unwrap();
+        let model = ResNet::new(&device, config).unwrap();
         fill(&model);
         let (images, labels) =
             (pattern(&device, "images", [3, 3, 40, 40]), integers(&device, &[0, 4, 2], [3]));
@@ -115,7 +115,7 @@ fn named_resnets_have_their_published_sizes() {
     for (name, size) in
         [("resnet18", 11_689_512), ("resnet50", 25_557_032), ("resnet152", 60_192_808)]
     {
-        let model = ResNet::new(&Device::cpu(), &ResNetConfig::named(name).unwrap()).unwrap();
+        let model = ResNet::new(&Device::cpu(), ResNetConfig::named(name).unwrap()).unwrap();
         let trained = model.params().into_iter().filter(|param| param.is_trainable());
         assert_eq!(trained.map(|param| param.tensor().numel()).sum::<usize>(), size);
     }

@@ -66,7 +66,7 @@ fn model_configs() {
         });
     }
     let timm = json!({ "architecture": "resnet18", "pretrained_cfg": { "input_size": [3, 8, 8], "num_classes": 2 } });
-    survives(&timm, |text| ResNet::new(&device, &ResNetConfig::from_json(&text)?).map(drop));
+    survives(&timm, |text| ResNet::new(&device, ResNetConfig::from_json(&text)?).map(drop));
 }
 
 #[test]

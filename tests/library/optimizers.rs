@@ -199,11 +199,7 @@ fn training_resumes_from_files_in_the_middle_of_an_accumulation() {
     let others = kinds().iter().map(|&kind| (offloading(kind, Offload::Host, 20 << 10), 1e-4));
     for (device, tolerance) in others.chain([(Device::cpu(), 0.0)]) {
         let (model, mut optimizer) = start(&device);
-        Safetensors::open(&weights)
-            .unwrap()
-            .load_into(&model, "")
-            .and(optimizer.load(&state))
-            .unwrap();
+        Safetensors::open(&weights).unwrap().load_into(&model).and(optimizer.load(&state)).unwrap();
         assert_eq!(mismatch(&finish(&model, optimizer), &expected, tolerance, 0.0), None);
     }
 

@@ -89,6 +89,18 @@ fn views_and_gathers_keep_the_type_and_take_half_the_memory() {
 }
 
 #[test]
+fn joining_does_not_round_a_gradient() {
+    let device = Device::cpu();
+    for dtype in NARROW {
+        let [a, b] =
+            [2, 1].map(|length| Tensor::ones(&device, [length]).cast(dtype).eval().unwrap());
+        let loss = (Tensor::cat([&a, &b], 0) * floats(&device, &[1.001, 2.001, 3.001], [3])).sum(0);
+        let gradients = loss.grad([&a, &b]).unwrap();
+        assert_eq!(values(&Tensor::cat(&gradients, 0)), [1.001, 2.001, 3.001]);
+    }
+}
+
+#[test]
 fn products_of_any_widths_equal_those_of_the_widened_factors() {
     let check = |device: &Device, [m, k, n]: [usize; 3], [left, right]: [DType; 2]| {
         let a = data(device, [2, m, k], 0).cast(left).eval().unwrap();

@@ -14,6 +14,15 @@ use crate::graph::TierCosts;
 use crate::{Bytes, Error, ErrorKind, Result};
 
 /// Where values go that do not fit the budget.
+///
+/// ```
+/// use tightrope::{Bytes, Device, Offload, Tensor};
+///
+/// let device = Device::builder().budget(Bytes::mib(8)).offload(Offload::Host).open()?;
+/// let twice_the_budget = Tensor::rand(&device, [2048, 2048]).eval()?;
+/// assert!(device.memory().offloaded_bytes >= 8 << 20);
+/// # Ok::<(), tightrope::Error>(())
+/// ```
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Offload {

@@ -13,6 +13,16 @@ use crate::trace::{Site, Trace};
 const LISTED_KERNELS: usize = 3;
 
 /// The most costly thing that a [`Line`] does.
+///
+/// ```
+/// use tightrope::{Device, Effect, Tensor};
+///
+/// let device = Device::cpu();
+/// let x = Tensor::randn(&device, [64, 64]).eval()?;
+/// let plan = device.plan([&x.matmul(&x)])?;
+/// assert!(plan.lines().iter().any(|line| line.effect == Effect::Allocates));
+/// # Ok::<(), tightrope::Error>(())
+/// ```
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 #[non_exhaustive]
 pub enum Effect {
@@ -28,6 +38,17 @@ pub enum Effect {
 
 /// What one source line does in a [`Plan`](crate::Plan), in all of its scopes and repetitions. Its
 /// gradient is a line of its own.
+///
+/// ```
+/// use tightrope::{Device, Tensor};
+///
+/// let device = Device::cpu();
+/// let x = Tensor::randn(&device, [64, 64]).eval()?;
+/// for line in device.plan([&x.t().exp().sum(1)])?.lines() {
+///     println!("{}: {} bytes", line.site, line.bytes);
+/// }
+/// # Ok::<(), tightrope::Error>(())
+/// ```
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Line {

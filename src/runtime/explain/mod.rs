@@ -26,6 +26,20 @@ const LISTED_LINES: usize = 24;
 /// What a step would cost, found without running it. It keeps no tensor alive.
 ///
 /// It prints as a summary. With `{:#}` it lists every line, and all that is alive at the peak.
+///
+/// ```
+/// use tightrope::{Device, Tensor};
+///
+/// let device = Device::cpu();
+/// let x = Tensor::ones(&device, [64, 64]);
+/// let y = x.matmul(&x).relu().sum(1);
+/// let plan = device.plan([&y])?;
+/// println!("{plan:#}");
+///
+/// let (_, peak) = device.measure(|| y.eval());
+/// assert_eq!(peak.bytes, plan.peak_bytes());
+/// # Ok::<(), tightrope::Error>(())
+/// ```
 #[derive(Clone)]
 pub struct Plan {
     device: String,
