@@ -51,6 +51,17 @@ pub struct Holder {
 }
 
 /// An operator that needs a [`Holder`]. For a backward one, the site is the forward line.
+///
+/// ```
+/// # use tightrope::{Device, Param, Tensor, optim::Sgd, trace::*};
+/// # let w = Param::new(Tensor::ones(&Device::cpu(), [8, 8]));
+/// # let plan = Sgd::new(&w).plan(|| w.tensor().matmul(&w).tanh().mean(..))?;
+/// let trace = plan.trace();
+/// if let Some(need) = trace.operator_at(trace.peak_moment()) {
+///     println!("the peak is in {} at {}", need.operator, need.site);
+/// }
+/// # Ok::<(), tightrope::Error>(())
+/// ```
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Need {

@@ -53,6 +53,15 @@ pub struct Trace {
 }
 
 /// What made a [`Trace`].
+///
+/// ```
+/// # use tightrope::{Device, Param, Tensor, optim::Sgd, trace::*};
+/// # let w = Param::new(Tensor::ones(&Device::cpu(), [8, 8]));
+/// # let plan = Sgd::new(&w).plan(|| w.tensor().matmul(&w).tanh().mean(..))?;
+/// let trace = plan.trace();
+/// assert_eq!(trace.source, Source::Plan);
+/// # Ok::<(), tightrope::Error>(())
+/// ```
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 #[non_exhaustive]
@@ -67,6 +76,15 @@ pub enum Source {
 }
 
 /// One plan of a [`Trace`], and its cost.
+///
+/// ```
+/// # use tightrope::{Device, Param, Tensor, optim::Sgd, trace::*};
+/// # let w = Param::new(Tensor::ones(&Device::cpu(), [8, 8]));
+/// # let plan = Sgd::new(&w).plan(|| w.tensor().matmul(&w).tanh().mean(..))?;
+/// let trace = plan.trace();
+/// assert_eq!(trace.steps[0].planned_bytes, plan.peak_bytes());
+/// # Ok::<(), tightrope::Error>(())
+/// ```
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct StepRecord {
@@ -92,6 +110,16 @@ pub struct StepRecord {
 }
 
 /// One thing that happened.
+///
+/// ```
+/// # use tightrope::{Device, Param, Tensor, optim::Sgd, trace::*};
+/// # let w = Param::new(Tensor::ones(&Device::cpu(), [8, 8]));
+/// # let plan = Sgd::new(&w).plan(|| w.tensor().matmul(&w).tanh().mean(..))?;
+/// let trace = plan.trace();
+/// let first = trace.events.iter().find_map(|event| event.kernel).unwrap();
+/// println!("it begins with {}", trace.kernels[first].name);
+/// # Ok::<(), tightrope::Error>(())
+/// ```
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Event {
@@ -121,6 +149,15 @@ pub struct Event {
 }
 
 /// What an [`Event`] was.
+///
+/// ```
+/// # use tightrope::{Device, Param, Tensor, optim::Sgd, trace::*};
+/// # let w = Param::new(Tensor::ones(&Device::cpu(), [8, 8]));
+/// # let plan = Sgd::new(&w).plan(|| w.tensor().matmul(&w).tanh().mean(..))?;
+/// let trace = plan.trace();
+/// assert!(trace.events.iter().all(|event| event.kind != EventKind::Recompute));
+/// # Ok::<(), tightrope::Error>(())
+/// ```
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
@@ -149,6 +186,15 @@ pub enum EventKind {
 }
 
 /// A part of a training step. Updates start as early as they can, so the last two alternate.
+///
+/// ```
+/// # use tightrope::{Device, Param, Tensor, optim::Sgd, trace::*};
+/// # let w = Param::new(Tensor::ones(&Device::cpu(), [8, 8]));
+/// # let plan = Sgd::new(&w).plan(|| w.tensor().matmul(&w).tanh().mean(..))?;
+/// let trace = plan.trace();
+/// assert!(trace.events.iter().any(|event| event.phase == Some(Phase::Update)));
+/// # Ok::<(), tightrope::Error>(())
+/// ```
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 #[non_exhaustive]
@@ -162,6 +208,15 @@ pub enum Phase {
 }
 
 /// One allocation from the device or the offload tier.
+///
+/// ```
+/// # use tightrope::{Device, Param, Tensor, optim::Sgd, trace::*};
+/// # let w = Param::new(Tensor::ones(&Device::cpu(), [8, 8]));
+/// # let plan = Sgd::new(&w).plan(|| w.tensor().matmul(&w).tanh().mean(..))?;
+/// let trace = plan.trace();
+/// assert!(trace.segments.iter().all(|segment| segment.bytes <= plan.peak_bytes()));
+/// # Ok::<(), tightrope::Error>(())
+/// ```
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Segment {
@@ -176,6 +231,15 @@ pub struct Segment {
 }
 
 /// What a [`Segment`] is for.
+///
+/// ```
+/// # use tightrope::{Device, Param, Tensor, optim::Sgd, trace::*};
+/// # let w = Param::new(Tensor::ones(&Device::cpu(), [8, 8]));
+/// # let plan = Sgd::new(&w).plan(|| w.tensor().matmul(&w).tanh().mean(..))?;
+/// let trace = plan.trace();
+/// assert!(trace.segments.iter().any(|segment| segment.purpose == Purpose::Arena));
+/// # Ok::<(), tightrope::Error>(())
+/// ```
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 #[non_exhaustive]
@@ -192,6 +256,17 @@ pub enum Purpose {
 }
 
 /// One stay of a value, or of a piece of it, at one address.
+///
+/// ```
+/// # use tightrope::{Device, Param, Tensor, optim::Sgd, trace::*};
+/// # let w = Param::new(Tensor::ones(&Device::cpu(), [8, 8]));
+/// # let plan = Sgd::new(&w).plan(|| w.tensor().matmul(&w).tanh().mean(..))?;
+/// let trace = plan.trace();
+/// for buffer in &trace.buffers {
+///     assert!(buffer.offset + buffer.bytes <= trace.segments[buffer.segment].bytes);
+/// }
+/// # Ok::<(), tightrope::Error>(())
+/// ```
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Buffer {
@@ -219,6 +294,15 @@ pub struct Buffer {
 }
 
 /// How a [`Buffer`] got its contents.
+///
+/// ```
+/// # use tightrope::{Device, Param, Tensor, optim::Sgd, trace::*};
+/// # let w = Param::new(Tensor::ones(&Device::cpu(), [8, 8]));
+/// # let plan = Sgd::new(&w).plan(|| w.tensor().matmul(&w).tanh().mean(..))?;
+/// let trace = plan.trace();
+/// assert!(trace.buffers.iter().any(|buffer| buffer.arrival == Arrival::Existing));
+/// # Ok::<(), tightrope::Error>(())
+/// ```
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 #[non_exhaustive]
@@ -235,6 +319,15 @@ pub enum Arrival {
 }
 
 /// What became of a [`Buffer`].
+///
+/// ```
+/// # use tightrope::{Device, Param, Tensor, optim::Sgd, trace::*};
+/// # let w = Param::new(Tensor::ones(&Device::cpu(), [8, 8]));
+/// # let plan = Sgd::new(&w).plan(|| w.tensor().matmul(&w).tanh().mean(..))?;
+/// let trace = plan.trace();
+/// assert!(trace.buffers.iter().all(|buffer| buffer.departure != Departure::Offloaded));
+/// # Ok::<(), tightrope::Error>(())
+/// ```
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 #[non_exhaustive]
@@ -251,6 +344,15 @@ pub enum Departure {
 }
 
 /// A tensor that takes memory.
+///
+/// ```
+/// # use tightrope::{Device, Param, Tensor, optim::Sgd, trace::*};
+/// # let w = Param::new(Tensor::ones(&Device::cpu(), [8, 8]));
+/// # let plan = Sgd::new(&w).plan(|| w.tensor().matmul(&w).tanh().mean(..))?;
+/// let trace = plan.trace();
+/// assert!(trace.values.iter().any(|value| value.role == Some(Role::Weight)));
+/// # Ok::<(), tightrope::Error>(())
+/// ```
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Value {
@@ -278,6 +380,17 @@ pub struct Value {
 }
 
 /// An operator's need for a [`Value`].
+///
+/// ```
+/// # use tightrope::{Device, Param, Tensor, optim::Sgd, trace::*};
+/// # let w = Param::new(Tensor::ones(&Device::cpu(), [8, 8]));
+/// # let plan = Sgd::new(&w).plan(|| w.tensor().matmul(&w).tanh().mean(..))?;
+/// let trace = plan.trace();
+/// for need in &trace.values[0].uses {
+///     println!("{} until moment {}", trace.operators[need.operator].name, need.last);
+/// }
+/// # Ok::<(), tightrope::Error>(())
+/// ```
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Use {
@@ -344,6 +457,17 @@ impl fmt::Display for Role {
 }
 
 /// The code that computes one value, perhaps in several launches.
+///
+/// ```
+/// # use tightrope::{Device, Param, Tensor, optim::Sgd, trace::*};
+/// # let w = Param::new(Tensor::ones(&Device::cpu(), [8, 8]));
+/// # let plan = Sgd::new(&w).plan(|| w.tensor().matmul(&w).tanh().mean(..))?;
+/// let trace = plan.trace();
+/// for kernel in &trace.kernels {
+///     println!("{} fuses {} operators", kernel.name, kernel.operators.len());
+/// }
+/// # Ok::<(), tightrope::Error>(())
+/// ```
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Kernel {
@@ -354,6 +478,15 @@ pub struct Kernel {
 }
 
 /// A primitive operator at one place in the program.
+///
+/// ```
+/// # use tightrope::{Device, Param, Tensor, optim::Sgd, trace::*};
+/// # let w = Param::new(Tensor::ones(&Device::cpu(), [8, 8]));
+/// # let plan = Sgd::new(&w).plan(|| w.tensor().matmul(&w).tanh().mean(..))?;
+/// let trace = plan.trace();
+/// assert!(trace.operators.iter().any(|operator| operator.name == "matmul"));
+/// # Ok::<(), tightrope::Error>(())
+/// ```
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Operator {
@@ -364,6 +497,17 @@ pub struct Operator {
 }
 
 /// A place in the user's program. It prints as `file:line`, with its scope.
+///
+/// ```
+/// # use tightrope::{Device, Param, Tensor, optim::Sgd, trace::*};
+/// # let w = Param::new(Tensor::ones(&Device::cpu(), [8, 8]));
+/// # let plan = Sgd::new(&w).plan(|| w.tensor().matmul(&w).tanh().mean(..))?;
+/// let trace = plan.trace();
+/// for site in trace.sites.iter().filter(|site| site.backward) {
+///     println!("{site}");
+/// }
+/// # Ok::<(), tightrope::Error>(())
+/// ```
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Site {
