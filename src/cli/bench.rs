@@ -84,7 +84,8 @@ impl Bench {
             "losses": losses,
             "grad_norm": grad_norm,
             "median_step_seconds": median,
-            "planned_bytes": plan.peak_bytes(),
+            "flops": plan.flops(),
+"planned_bytes": plan.peak_bytes(),
             "peak_bytes": peak_bytes,
         }))
     }

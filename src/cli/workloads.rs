@@ -1,6 +1,6 @@
 //! The benchmark workloads, written as a user would write them.
 //!
-//! `benches/torch_baseline.py` has the same ones in PyTorch, with the same inputs.
+//! `benches/torch_baseline.py` and `benches/burn` have the same ones, with the same inputs.
 
 use clap::ValueEnum;
 use tightrope::io::Safetensors;
@@ -18,6 +18,12 @@ pub enum Name {
     EntropyForward,
     /// The same, with its gradient
     Entropy,
+    /// The same on a quarter of the pixels, which fit in one of WebGPU's bindings
+    EntropySmall,
+    /// A product of two matrices of side 1,024
+    Matmul,
+    /// 16 layers of width 256 with tanh on 4,096 rows, with the weights' gradients
+    TanhLayers,
     /// An expanded gather, product and sum, with gradients
     GatherMulSum,
     /// A product of two 512 MiB tensors, with gradients
@@ -77,9 +83,12 @@ impl Name {
     pub fn build(self, device: &Device, weights: Weights) -> Result<Workload> {
         Ok(match self {
             Self::EntropyForward => {
-                Workload { backward: Backward::Gradients(Vec::new()), ..entropy(device) }
+                Workload { backward: Backward::Gradients(Vec::new()), ..entropy(device, 384) }
             }
-            Self::Entropy => entropy(device),
+            Self::Entropy => entropy(device, 384),
+            Self::EntropySmall => entropy(device, 96),
+            Self::Matmul => matmul(device),
+            Self::TanhLayers => tanh_layers(device),
             Self::GatherMulSum => gather_mul_sum(device),
             Self::OffloadMul => offload_mul(device),
             Self::Jasper => jasper(device),
@@ -98,8 +107,13 @@ fn uniform(seed: u64, position: usize) -> f64 {
     ((z ^ (z >> 31)) >> 40) as f64 / f64::from(1 << 24)
 }
 
-fn entropy(device: &Device) -> Workload {
-    let shape @ [_, classes, height, width] = [1, 192, 384, 1248];
+/// Uniform in `[-bound, bound)`.
+fn symmetric<const RANK: usize>(device: &Device, shape: [usize; RANK], seed: u64, bound: f64) -> Tensor {
+    Tensor::from_fn(device, shape, move |at| (uniform(seed, at) * 2.0 * bound - bound) as f32)
+}
+
+fn entropy(device: &Device, height: usize) -> Workload {
+    let shape @ [_, classes, _, width] = [1, 192, height, 1248];
     let pixels = height * width;
     let weight = |at: usize| ((uniform(1, at) * 8.0 - 4.0) as f32).exp();
     let totals: Vec<f32> = (0..pixels)
@@ -109,6 +123,23 @@ fn entropy(device: &Device) -> Workload {
     Workload {
         backward: Backward::Gradients(vec![p.clone()]),
         loss: Box::new(move || (-(&p + 1e-9).log() * &p).sum(1).mean(..)),
+    }
+}
+
+fn matmul(device: &Device) -> Workload {
+    let [a, b] = [1, 2].map(|seed| symmetric(device, [1024, 1024], seed, 1.0));
+    Workload {
+        backward: Backward::Gradients(Vec::new()),
+        loss: Box::new(move || a.matmul(&b).square().mean(..)),
+    }
+}
+
+fn tanh_layers(device: &Device) -> Workload {
+    let x = symmetric(device, [4096, 256], 1, 1.0);
+    let weights: Vec<Tensor> = (100..116).map(|seed| symmetric(device, [256, 256], seed, 0.125)).collect();
+    Workload {
+        backward: Backward::Gradients(weights.clone()),
+        loss: Box::new(move || weights.iter().fold(x.clone(), |x, w| x.matmul(w).tanh()).square().mean(..)),
     }
 }
 
@@ -154,9 +185,8 @@ impl ConvNorm {
             Conv::new().padding(size / 2),
         );
         let bound = ((Self::CHANNELS * size) as f64).powf(-0.5);
-        let weight = move |at| (uniform(seed, at) * 2.0 * bound - bound) as f32;
-        conv.weight.set(Tensor::from_fn(device, [Self::CHANNELS, Self::CHANNELS, size], weight));
-        Self { conv: conv.without_bias(), norm: BatchNorm::new(device, Self::CHANNELS) }
+        conv.weight.set(symmetric(device, [Self::CHANNELS, Self::CHANNELS, size], seed, bound));
+Self { conv: conv.without_bias(), norm: BatchNorm::new(device, Self::CHANNELS) }
     }
 
     fn forward(&self, x: &Tensor) -> Tensor {
@@ -197,10 +227,8 @@ fn jasper(device: &Device) -> Workload {
             residual: (0..sources).map(|_| layer(1)).collect(),
         })
         .collect();
-    let signal = Tensor::from_fn(device, [8, ConvNorm::CHANNELS, 1024], |at| {
-        (uniform(1, at) * 2.0 - 1.0) as f32
-    });
-    Workload {
+    let signal = symmetric(device, [8, ConvNorm::CHANNELS, 1024], 1, 1.0);
+Workload {
         backward: Backward::Sgd(Sgd::new(&blocks).lr(0.01)),
         loss: Box::new(move || {
             let mut sources = vec![signal.clone()];
@@ -216,9 +244,8 @@ fn resnet18(device: &Device, weights: Weights) -> Result<Workload> {
     let (config, weights) = weights.fetch(RESNET18)?;
     let model = ResNet::new(device, ResNetConfig::from_json(&config)?)?;
     weights.iter().try_for_each(|weights| model.load(weights))?;
-    let images =
-        Tensor::from_fn(device, [32, 3, 224, 224], |at| (uniform(1, at) * 2.0 - 1.0) as f32);
-    let labels = Tensor::from_fn(device, [32], |at| (uniform(2, at) * 1000.0) as i32);
+    let images = symmetric(device, [32, 3, 224, 224], 1, 1.0);
+let labels = Tensor::from_fn(device, [32], |at| (uniform(2, at) * 1000.0) as i32);
     Ok(Workload {
         backward: Backward::Sgd(Sgd::new(&model).lr(0.01).momentum(0.9)),
         loss: Box::new(move || model.forward(&images).cross_entropy(&labels)),

@@ -26,7 +26,8 @@ pub(crate) enum KernelKind {
     /// Adds the body's values to the result at [`Body::displacement`], one after another along the
     /// serial axes, so that duplicates are summed in a fixed order.
     Scatter,
-    /// Multiplies accesses 1 and 2. The axes are `[batch.., m, n, k]`, and there is no body.
+    /// Multiplies accesses 1 and 2. The axes are `[batch.., m, n, k]`, unless the device
+    /// [folds axes](super::Products::folds_axes). Only an [epilogue](Launch::with_epilogue) has a body.
     Matmul,
     /// Runs [`Kernel::custom`] on its ports. There is no body, and no axis.
     Custom,

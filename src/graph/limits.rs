@@ -167,13 +167,18 @@ impl TierCosts {
     }
 }
 
-/// What a device's fastest products need.
+/// What a device's fastest products need, and what they can do.
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Products {
     /// Whether both factors have to be of one type.
     pub equal_factors: bool,
     /// The most workspace that one can use.
     pub workspace_bytes: u64,
+    /// Whether the rows, the columns and the depth may each be several axes, which their strides
+    /// tell apart. Sliding windows then need no copy, and a summed batch is more depth.
+    pub folds_axes: bool,
+    /// Whether one can apply a map to its results before it stores them.
+    pub has_epilogue: bool,
 }
 
 #[derive(Clone, Copy, Debug)]

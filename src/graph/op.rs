@@ -124,6 +124,7 @@ impl Op {
             Self::Select => "where",
             Self::Alias(Derivative::Softmax { .. }) => "softmax",
             Self::Alias(Derivative::Windows(_)) | Self::Shear { .. } => "unfold",
+            Self::Alias(Derivative::Convolution(_)) => "conv",
             Self::Alias(Derivative::Inverse { .. }) => "invertible",
             Self::Alias(_) | Self::Transient => "identity",
             Self::Ensure(_) => "ensure",
@@ -170,6 +171,9 @@ pub(crate) enum Derivative {
     },
     /// Windows over the second input's last axes, with a stride and a dilation for each.
     Windows(Vec<[usize; 2]>),
+    /// A convolution with stride 1 of the second input by the third, which both get a gradient. It
+    /// has a padding and a dilation for each axis.
+    Convolution(Vec<[usize; 2]>),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

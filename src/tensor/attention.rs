@@ -3,6 +3,13 @@
 use super::Tensor;
 use crate::graph::{DType, shape};
 
+/// Causal attention takes its queries in up to this many bands, each with only the keys that it sees.
+/// More would skip little more, and each band has gradients of its own to add up.
+const MOST_BANDS: usize = 4;
+/// A band is worth its launches if it has this many queries, and this many scores.
+const LEAST_BAND_QUERIES: usize = 64;
+const LEAST_BAND_SCORES: usize = 1 << 17;
+
 /// The options of [`Tensor::attention`].
 ///
 /// ```
@@ -62,7 +69,8 @@ impl Tensor {
     /// that may see no key gives zeros, and gets a zero gradient.
     ///
     /// Memory is linear in the length at any budget, both ways: the scores exist a few rows at a
-    /// time, and the backward pass computes them again.
+    /// time, and the backward pass computes them again. Most of those that a causal mask hides are
+    /// never computed.
     #[track_caller]
     pub fn attention(&self, keys: &Self, values: &Self, options: Attention) -> Self {
         let Some([q, k, v]) = common_shapes(self.shape(), keys.shape(), values.shape()) else {
@@ -72,25 +80,45 @@ impl Tensor {
         let (queries, keys, values) =
             (self.heads("queries", &q), keys.heads("keys", &k), values.heads("values", &v));
 
+        let scores = shape::with_axis(&q, q.len() - 1, keys.size(-2));
+        if let Some(mask) = &options.mask {
+            let fits = shape::broadcast(mask.shape(), &scores).is_some_and(|shape| shape == scores);
+            assert!(fits, "attention: mask {:?} does not fit scores {scores:?}", mask.shape());
+        }
+
+        let (length, count) = (self.size(-2), scores.iter().fold(1, |n: usize, &m| n.saturating_mul(m)));
+        let bands = MOST_BANDS.min(length / LEAST_BAND_QUERIES).min(count / LEAST_BAND_SCORES);
+        if !options.causal || bands < 2 {
+            return queries.attend(&keys, &values, 0, &options);
+        }
+        let (height, mut parts) = (length.div_ceil(bands), Vec::new());
+        for first in (0..length).step_by(height) {
+            let rows = height.min(length - first);
+            let seen = keys.size(-2).min(first + rows);
+            let mut options = options.clone();
+            if let Some(mask) = &mut options.mask {
+                *mask = mask.broadcast_to(&scores).narrow(-2, first, rows).narrow(-1, 0, seen);
+            }
+            let (keys, values) = (keys.narrow(-2, 0, seen), values.narrow(-2, 0, seen));
+            parts.push(queries.narrow(-2, first, rows).attend(&keys, &values, first, &options));
+        }
+        Self::cat(&parts, -2)
+    }
+
+    /// Attention for queries of which the first is number `first`, once the shapes agree.
+    #[track_caller]
+    fn attend(&self, keys: &Self, values: &Self, first: usize, options: &Attention) -> Self {
         // A group's heads become more rows of one product, so that keys and values are not repeated.
-        let (rank, width) = (q.len(), self.size(-1));
+        let (q, k, rank, width) = (self.shape(), keys.shape(), self.rank(), self.size(-1));
         let group = if rank > 2 { q[rank - 3] / k[rank - 3].max(1) } else { 1 };
         let stacked = |columns: usize| [&k[..rank - 2], &[group * q[rank - 2], columns]].concat();
-        let apart = |columns: usize| shape::with_axis(&q, rank - 1, columns);
+        let apart = |columns: usize| shape::with_axis(q, rank - 1, columns);
 
-        let scores = queries.reshape(stacked(width)).product(&keys.t()).transient();
+        let scores = self.reshape(stacked(width)).product(&keys.t()).transient();
         let scale = options.scale.unwrap_or((width.max(1) as f64).powf(-0.5));
         let mut scores = scores.reshape(apart(keys.size(-2))) * scale;
         let hidden = scores.literal(f64::NEG_INFINITY);
         if let Some(mask) = &options.mask {
-            let fits =
-                shape::broadcast(mask.shape(), scores.shape()).is_some_and(|s| s == scores.shape());
-            assert!(
-                fits,
-                "attention: mask {:?} does not fit scores {:?}",
-                mask.shape(),
-                scores.shape()
-            );
             scores = if mask.dtype() == DType::Bool {
                 mask.where_cond(scores, &hidden)
             } else {
@@ -98,8 +126,7 @@ impl Tensor {
             };
         }
         if options.causal {
-            let diagonals = scores.diagonals("attention");
-            scores = diagonals.le(diagonals.zeros_like()).where_cond(scores, &hidden);
+            scores = scores.diagonals("attention").le(first as i32).where_cond(scores, &hidden);
         }
         let mut weights = scores.normalised_exponentials(vec![rank - 1], true).transient();
         if options.dropout != 0.0 {
@@ -107,7 +134,7 @@ impl Tensor {
         }
         weights
             .reshape(stacked(keys.size(-2)))
-            .product(&values)
+            .product(values)
             .autocast_result()
             .reshape(apart(values.size(-1)))
     }

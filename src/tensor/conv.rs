@@ -1,7 +1,8 @@
 //! Convolutions, as products with a view of sliding windows.
 
-use super::window::Sliding;
+use super::window::{Sliding, Window};
 use super::{Operand, PerAxis, Tensor};
+use crate::graph::{DType, Derivative, Op};
 
 /// The options of a convolution.
 ///
@@ -66,7 +67,7 @@ impl Conv {
 impl Tensor {
     /// Cross-correlates `[N, C, L]` or `[C, L]` with a weight `[outputs, C / groups, size]`.
     ///
-    /// The unfolded input exists a few megabytes at a time, in both passes, at any budget.
+    /// The unfolded input exists at most a few megabytes at a time, in both passes, at any budget.
     #[track_caller]
     pub fn conv1d(&self, weight: impl Operand, options: Conv) -> Self {
         self.convolve("conv1d", 1, &weight.into_tensor(self), &options)
@@ -109,21 +110,9 @@ impl Tensor {
             weight.shape()
         );
 
-        let (batch, outputs, sizes) = (x.size(0), weight.size(0), &weight.shape()[2..]);
-        let windows = options.sliding.over(operator, x.shape(), axes, sizes);
-        let counts: Vec<usize> = windows.iter().map(|window| window.count).collect();
-        let depth: usize = weight.shape()[1..].iter().product();
-        let sizes_first: Vec<usize> =
-            [0, 1].into_iter().chain(axes + 2..2 * axes + 2).chain(2..axes + 2).collect();
-        let matrices = [batch, groups, depth, counts.iter().product()];
-        let is_pointwise = windows.iter().all(|w| (w.size, w.stride, w.padding) == (1, 1, 0));
-        let x = x.autocast_factor();
-        let columns = match is_pointwise {
-            true => x.reshape(matrices),
-            false => x.windows(&windows, None).permute(sizes_first).reshape(matrices).transient(),
-        };
-        let filters = weight.reshape([groups, outputs / groups, depth]);
-        let mut y = filters.matmul(columns).reshape([&[batch, outputs], &counts[..]].concat());
+        let outputs = weight.size(0);
+        let windows = options.sliding.over(operator, x.shape(), axes, &weight.shape()[2..]);
+        let mut y = x.autocast_factor().correlate(&weight.autocast_factor(), &windows).autocast_result();
 
         if let Some(bias) = &options.bias {
             assert!(
@@ -136,4 +125,77 @@ impl Tensor {
         }
         if self.rank() == x.rank() { y } else { y.squeeze(0) }
     }
+
+    /// The convolution of `[N, C, ..]`, in `f32`. The shapes tell how many groups it has.
+    #[track_caller]
+    fn correlate(&self, weight: &Self, windows: &[Window]) -> Self {
+        let (batch, outputs, groups) = (self.size(0), weight.size(0), groups(self, weight));
+        let columns = self.columns(groups, windows);
+        let filters = [groups, outputs / groups, columns.size(2)];
+        let counts = windows.iter().map(|window| window.count);
+        let shape: Vec<usize> = [batch, outputs].into_iter().chain(counts).collect();
+        let filters = weight.reshape(filters).broadcast_to(&[&[batch], &filters[..]].concat());
+        let y = filters.product(&columns).reshape(&shape);
+
+        // Unless that unfolds far more, the input's gradient is best found as a convolution too.
+        let turns = windows.iter().all(|w| w.stride == 1 && w.padding <= (w.size - 1) * w.dilation)
+            && windows.iter().any(|window| window.size > 1)
+            && (1..=2 * self.size(1)).contains(&outputs);
+        if !turns {
+            return y;
+        }
+        let axes = windows.iter().map(|window| [window.padding, window.dilation]).collect();
+        y.derive(Op::Alias(Derivative::Convolution(axes)), &[&y, self, weight], &shape, DType::F32)
+    }
+
+    /// `[N, groups, depth, positions]`: a column for each window.
+    #[track_caller]
+    fn columns(&self, groups: usize, windows: &[Window]) -> Self {
+        let (axes, channels) = (windows.len(), self.size(1) / groups);
+        let depth = channels * windows.iter().map(|window| window.size).product::<usize>();
+        let matrices = [self.size(0), groups, depth, windows.iter().map(|w| w.count).product()];
+        if windows.iter().all(|w| (w.size, w.stride, w.padding) == (1, 1, 0)) {
+            return self.reshape(matrices);
+        }
+        let sizes_first: Vec<usize> =
+            [0, 1].into_iter().chain(axes + 2..2 * axes + 2).chain(2..axes + 2).collect();
+        self.windows(windows, None).permute(sizes_first).reshape(matrices).transient()
+    }
+
+    /// See [`Derivative::Convolution`]: this gradient, convolved with the weight turned round.
+    pub(super) fn convolution_input_gradient(&self, x: &Self, weight: &Self, axes: &[[usize; 2]]) -> Self {
+        let (groups, sizes) = (groups(x, weight), &weight.shape()[2..]);
+        let (outputs, channels) = (weight.size(0) / groups, weight.size(1));
+        let swapped = weight.reshape([groups, outputs, channels, sizes.iter().product()]).transpose(1, 2);
+        let turned = swapped.flip(3).reshape([&[groups * channels, outputs], sizes].concat());
+        let mut windows = unit_strides(axes, weight, x);
+        for window in &mut windows {
+            window.padding = (window.size - 1) * window.dilation - window.padding;
+        }
+        self.correlate(&turned, &windows)
+    }
+
+    /// See [`Derivative::Convolution`].
+    pub(super) fn convolution_weight_gradient(&self, x: &Self, weight: &Self, axes: &[[usize; 2]]) -> Self {
+        let groups = groups(x, weight);
+        let columns = x.columns(groups, &unit_strides(axes, weight, self));
+        let rows = self.reshape([x.size(0), groups, weight.size(0) / groups, columns.size(3)]);
+        rows.product(&columns.t()).sum_keepdim(0).reshape(weight.shape())
+    }
+}
+
+fn groups(x: &Tensor, weight: &Tensor) -> usize {
+    x.size(1).checked_div(weight.size(1)).unwrap_or(1)
+}
+
+/// The windows of a weight, with a padding and a dilation for each axis, that give `result`'s lengths.
+fn unit_strides(axes: &[[usize; 2]], weight: &Tensor, result: &Tensor) -> Vec<Window> {
+    let window = |(&[padding, dilation], axis): (&[usize; 2], isize)| Window {
+        size: weight.size(axis),
+        stride: 1,
+        dilation,
+        padding,
+        count: result.size(axis),
+    };
+    axes.iter().zip(2..).map(window).collect()
 }

@@ -139,6 +139,7 @@ fn between<'a>(wanted: &FxHashSet<u64>, loss: &'a Arc<Node>) -> Vec<&'a Arc<Node
 fn differentiable_inputs(node: &Node) -> impl Iterator<Item = (usize, &Arc<Node>)> {
     let (first, count) = match node.recipe {
         Recipe::Op(Op::Alias(Derivative::Identity | Derivative::Inverse { .. })) => (0, 1),
+        Recipe::Op(Op::Alias(Derivative::Convolution(_))) => (1, 2),
         Recipe::Op(Op::Alias(_)) => (1, 1),
         _ => (0, node.inputs.len()),
     };
@@ -163,6 +164,8 @@ fn input_gradient(op: &Op, position: usize, inputs: &[Tensor], y: &Tensor, g: &T
         Op::Select => inputs[0].where_cond(g.zeros_like(), g),
         Op::Alias(Derivative::Softmax { axis }) => y * (g - (g * y).sum_keepdim(axis)),
         Op::Alias(Derivative::Windows(ref steps)) => g.overlap_windows(steps, x.shape()),
+        Op::Alias(Derivative::Convolution(ref axes)) if position == 1 => g.convolution_input_gradient(x, &inputs[2], axes),
+        Op::Alias(Derivative::Convolution(ref axes)) => g.convolution_weight_gradient(&inputs[1], x, axes),
         Op::Alias(Derivative::Identity | Derivative::Inverse { .. }) => g.clone(),
         Op::Ensure(ref message) => g.ensure(&inputs[1], message),
         Op::Transient => g.transient(),

@@ -5,6 +5,7 @@ use std::sync::LazyLock;
 use pulp::Arch;
 
 use super::math;
+use super::strided::Spacing;
 use crate::graph::{BinaryOp, DType, Element, UnaryOp};
 
 pub(super) static ARCH: LazyLock<Arch> = LazyLock::new(Arch::new);
@@ -124,27 +125,81 @@ pub(super) fn fill(out: &mut [u32], word: u32) {
     vectorised!(out.fill(word));
 }
 
-/// `first`, `first + step`, and so on.
-pub(super) fn count(out: &mut [u32], first: i32, step: i32) {
-    vectorised!(for (out, lane) in out.iter_mut().zip(0i32..) {
-        *out = first.wrapping_add(step.wrapping_mul(lane)).cast_unsigned();
+/// The address of each point, in rows of `width`.
+pub(super) fn count(out: &mut [u32], width: usize, first: i32, spacing: Spacing) {
+    vectorised!(for (row, start) in out.chunks_exact_mut(width).zip(spacing.rows(first)) {
+        for (out, lane) in row.iter_mut().zip(0i32..) {
+            *out = start.wrapping_add(spacing.step.wrapping_mul(lane)).cast_unsigned();
+        }
     });
 }
 
-/// Combines `terms` into `totals` with the operation of a reduction.
+/// Adds a number to each of `offsets`.
+pub(super) fn shift(out: &mut [u32], offsets: &[u32], by: i32) {
+    map!(out, offsets, |offset: i32| offset.wrapping_add(by));
+}
+
+/// Calls `$function` with the operation of a reduction, on words, as its last argument.
+macro_rules! combining {
+    ($op:ident, $dtype:ident, $function:ident($($argument:expr),*)) => {
+        match ($op, $dtype == DType::F32) {
+            (BinaryOp::Max, true) => $function($($argument),*, greater),
+            (BinaryOp::Min, true) => $function($($argument),*, lesser),
+            (_, true) => $function($($argument),*, |x: f32, y| x + y),
+            (BinaryOp::Max, false) => $function($($argument),*, i32::max),
+            (BinaryOp::Min, false) => $function($($argument),*, i32::min),
+            (_, false) => $function($($argument),*, i32::wrapping_add),
+        }
+    };
+}
+
+#[inline(always)]
+fn combine<T: Element>(totals: &mut [u32], terms: &[u32], f: &impl Fn(T, T) -> T) {
+    for (total, &term) in totals.iter_mut().zip(terms) {
+        *total = f(T::from_word(*total), T::from_word(term)).to_word();
+    }
+}
+
+/// Combines each row of `terms`, which is as long as `totals`, into those.
 pub(super) fn accumulate(op: BinaryOp, dtype: DType, totals: &mut [u32], terms: &[u32]) {
     #[inline(always)]
-    fn into<T: Element>(totals: &mut [u32], terms: &[u32], f: impl Fn(T, T) -> T) {
-        vectorised!(for (total, &term) in totals.iter_mut().zip(terms) {
-            *total = f(T::from_word(*total), T::from_word(term)).to_word();
+    fn down<T: Element>(totals: &mut [u32], terms: &[u32], f: impl Fn(T, T) -> T) {
+        vectorised!(for row in terms.chunks(totals.len()) {
+            combine(totals, row, &f);
         });
     }
-    match (op, dtype == DType::F32) {
-        (BinaryOp::Max, true) => into(totals, terms, greater),
-        (BinaryOp::Min, true) => into(totals, terms, lesser),
-        (_, true) => into(totals, terms, |x: f32, y| x + y),
-        (BinaryOp::Max, false) => into(totals, terms, i32::max),
-        (BinaryOp::Min, false) => into(totals, terms, i32::min),
-        (_, false) => into(totals, terms, i32::wrapping_add),
+    combining!(op, dtype, down(totals, terms));
+}
+
+/// Divides `terms` into one row for each of `totals`, and combines all of the row into it.
+pub(super) fn fold(op: BinaryOp, dtype: DType, identity: u32, totals: &mut [u32], terms: &[u32]) {
+    /// Enough to hide an addition's latency. It is fixed, so every processor adds in one order.
+    const LANES: usize = 32;
+
+    #[inline(always)]
+    fn across<T: Element>(identity: u32, totals: &mut [u32], terms: &[u32], f: impl Fn(T, T) -> T) {
+        let rows = terms.chunks_exact(terms.len() / totals.len());
+        vectorised!(for (total, row) in totals.iter_mut().zip(rows) {
+            let (mut wide, mut narrow) = ([identity; LANES], [identity; LANES / 4]);
+            let (whole, rest) = row.as_chunks::<LANES>();
+            for terms in whole {
+                combine(&mut wide, terms, &f);
+            }
+            let (quarters, rest) = rest.as_chunks::<{ LANES / 4 }>();
+            for terms in wide.as_chunks::<{ LANES / 4 }>().0 {
+                combine(&mut narrow, terms, &f);
+            }
+            for terms in quarters {
+                combine(&mut narrow, terms, &f);
+            }
+            let (low, high) = narrow.split_at_mut(LANES / 8);
+            combine(low, high, &f);
+            let mut sum = [low[0]];
+            for &term in low[1..].iter().chain(rest) {
+                combine(&mut sum, &[term], &f);
+            }
+            combine(std::slice::from_mut(total), &sum, &f);
+        });
     }
+    combining!(op, dtype, across(identity, totals, terms));
 }

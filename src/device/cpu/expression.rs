@@ -4,12 +4,12 @@
 //! it, and memory is read once however long the expression is.
 
 use super::block;
+use super::blocking::{Blocking, Span};
+use super::branches::{self, Guard};
 use super::memory::Words;
 use super::narrow::Narrow;
-use crate::graph::kernel::{Bounds, Instruction, Kernel, Launch, Register};
-
-/// The most points in a block.
-pub(super) const BLOCK: usize = 512;
+use super::strided::Spacing;
+use crate::graph::kernel::{Bounds, Instruction, Kernel, Launch, RESULT, Register};
 
 /// How often a register's value changes.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -19,17 +19,23 @@ enum Pace {
     Point,
 }
 
-/// A launch's expression, arranged for blocks along one axis.
+/// A launch's expression, arranged for blocks of one shape.
 pub(super) struct Expression<'a> {
     kernel: &'a Kernel,
     launch: &'a Launch,
     bindings: &'a [Words<'a>],
     arguments: &'a [u32],
-    /// For each access, its stride along a block.
-    pub steps: Vec<i32>,
-    /// The points in a whole block.
-    pub width: usize,
+    /// One for each access.
+    pub spacings: Vec<Spacing>,
+    whole: Span,
+    /// The words in a block of scratch memory.
+    room: usize,
+    /// For each [`Instruction::Index`] whose rows lie apart, its points' distances from the first.
+    offsets: Vec<Vec<u32>>,
     paces: Vec<Pace>,
+    guards: Vec<Option<Guard>>,
+    /// Whether a register is the condition of a guard.
+    decides: Vec<bool>,
     /// Whether a register is read for each point, so that even a steady value fills its block.
     spread: Vec<bool>,
     /// Which block of scratch memory each register has. Few are used, so that they stay in cache.
@@ -42,13 +48,11 @@ impl<'a> Expression<'a> {
         launch: &'a Launch,
         bindings: &'a [Words<'a>],
         arguments: &'a [u32],
-        axis: Option<usize>,
+        blocking: Blocking,
     ) -> Self {
-        let steps: Vec<i32> = launch
-            .accesses
-            .iter()
-            .map(|access| axis.map_or(0, |axis| access.strides[axis]))
-            .collect();
+        let (whole, accesses) = (blocking.whole(), launch.accesses.iter());
+        let spacings: Vec<Spacing> = accesses.map(|access| blocking.spacing(&access.strides)).collect();
+        let moves = |access: usize| spacings[access].step != 0 || spacings[access].jump != 0;
         let body = &kernel.body;
         let count = body.instructions.len();
         let mut paces: Vec<Pace> = Vec::with_capacity(count);
@@ -57,7 +61,7 @@ impl<'a> Expression<'a> {
         for (register, &(instruction, _)) in body.instructions.iter().enumerate() {
             let own = match instruction {
                 Instruction::Index(access) | Instruction::Load { access, .. } => {
-                    if steps[access] == 0 { Pace::Block } else { Pace::Point }
+                    if moves(access) { Pace::Point } else { Pace::Block }
                 }
                 _ => Pace::Launch,
             };
@@ -84,8 +88,18 @@ impl<'a> Expression<'a> {
                 }
             }
         }
-        let width = axis.map_or(1, |axis| launch.extents[axis].min(BLOCK));
-        Self { kernel, launch, bindings, arguments, steps, width, paces, spread, slots }
+        let offsets = spacings.iter().zip(&kernel.operands).map(|(spacing, operand)| {
+            let is_listed = operand.binding.is_none() && !spacing.is_even(whole);
+            let count = if is_listed { whole.len() } else { 0 };
+            spacing.addresses(0, whole).take(count).map(i32::cast_unsigned).collect()
+        });
+        let (offsets, room) = (offsets.collect(), whole.len().next_multiple_of(LINE));
+        let (mut guards, mut decides) = (branches::guards(kernel), vec![false; count]);
+        for (guard, _) in guards.iter_mut().zip(&paces).filter(|&(_, &pace)| pace == Pace::Launch) {
+            *guard = None;
+        }
+        guards.iter().flatten().for_each(|guard| decides[guard.condition] = true);
+        Self { kernel, launch, bindings, arguments, spacings, whole, room, offsets, paces, guards, decides, spread, slots }
     }
 
     pub fn is_steady(&self, register: Register) -> bool {
@@ -108,6 +122,8 @@ pub(super) struct Evaluator<'a> {
     scratch: Vec<u32>,
     /// Where each register's values are: in scratch, or still in an input.
     views: Vec<*const u32>,
+    /// For a condition, the [sides](Guard::side) that any point of the block may take.
+    taken: Vec<[bool; 2]>,
     live: Vec<u32>,
     all_live: bool,
 }
@@ -117,31 +133,35 @@ impl<'a> Evaluator<'a> {
         let slots = expression.slots.iter().max().map_or(0, |last| last + 1);
         let mut evaluator = Self {
             expression,
-            scratch: vec![0; slots * expression.width + LINE],
+            scratch: vec![0; slots * expression.room + LINE],
             views: vec![std::ptr::null(); expression.slots.len()],
-            live: vec![0; expression.width],
+            taken: vec![[true; 2]; expression.slots.len()],
+            live: Vec::new(),
             all_live: true,
         };
         for register in (0..expression.paces.len()).filter(|&r| expression.paces[r] == Pace::Launch)
         {
             // SAFETY: an instruction of this pace reads no binding.
-            unsafe { evaluator.execute(register, &[], expression.width) };
+            unsafe { evaluator.execute(register, &[], expression.whole) };
         }
         evaluator
     }
 
-    /// Evaluates `len` points, where `addresses` has each access's address at the first. `None` if
+    /// Evaluates a block, where `addresses` has each access's address at the first. `None` if
     /// no point counts.
     ///
     /// # Safety
     /// Nothing may write the words that these points read while the block is in use.
-    pub unsafe fn evaluate(&mut self, addresses: &[i32], len: usize) -> Option<Block<'_>> {
-        assert!(len <= self.expression.width);
+    pub unsafe fn evaluate(&mut self, addresses: &[i32], span: Span) -> Option<Block<'_>> {
+        let len = span.len();
+        assert!(len <= self.expression.whole.len());
         self.all_live = true;
         for register in 0..self.views.len() {
-            if self.expression.paces[register] != Pace::Launch {
+            if self.expression.guards[register].is_some_and(|g| !self.taken[g.condition][g.side]) {
+                self.taken[register] = [false; 2];
+            } else if self.expression.paces[register] != Pace::Launch {
                 // SAFETY: passed on to the caller.
-                unsafe { self.execute(register, addresses, len) }?;
+                unsafe { self.execute(register, addresses, span) }?;
             }
         }
         let body = &self.expression.kernel.body;
@@ -157,13 +177,14 @@ impl<'a> Evaluator<'a> {
 
     /// # Safety
     /// As for [`Self::evaluate`], and all earlier registers have been computed for this block.
-    unsafe fn execute(&mut self, register: Register, addresses: &[i32], len: usize) -> Option<()> {
-        let expression = self.expression;
+    unsafe fn execute(&mut self, register: Register, addresses: &[i32], span: Span) -> Option<()> {
+        let (expression, len) = (self.expression, span.len());
         let body = &expression.kernel.body;
-        let lanes = if expression.is_steady(register) { 1 } else { len };
+        let span = if expression.is_steady(register) { Span::POINT } else { span };
+        let lanes = span.len();
         let scratch = self.scratch.as_mut_ptr();
         let start = scratch.align_offset(LINE * size_of::<u32>()).min(LINE);
-        let slot = scratch.wrapping_add(start + expression.slots[register] * expression.width);
+        let slot = scratch.wrapping_add(start + expression.slots[register] * expression.room);
         self.views[register] = slot;
         // SAFETY: the slot lies in scratch, and no operand shares it: slots are freed after use.
         let whole = unsafe { std::slice::from_raw_parts_mut(slot, len) };
@@ -177,15 +198,20 @@ impl<'a> Evaluator<'a> {
                 out[0] = expression.launch.scalars[n].word(expression.arguments)
             }
             Instruction::Index(access) => {
-                block::count(out, addresses[access], expression.steps[access])
+                let (first, spacing, offsets) = (addresses[access], expression.spacings[access], &expression.offsets[access]);
+                match !offsets.is_empty() && span.width == expression.whole.width {
+                    true => block::shift(out, offsets, first),
+                    false => block::count(out, spacing.joined(span).width, first, spacing),
+                }
             }
             Instruction::Unary(op, a) => block::unary(op, body.dtype(a), out, view(a)),
             Instruction::Binary(op, a, b) => {
                 block::binary(op, body.dtype(a), out, view(a), view(b))
             }
-            Instruction::Select(condition, a, b) => {
-                block::select(out, view(condition), view(a), view(b));
-            }
+            Instruction::Select(condition, a, b) => match self.taken[condition] {
+                [true, true] => block::select(out, view(condition), view(a), view(b)),
+                [_, is_true] => out.copy_from_slice(view(if is_true { a } else { b })),
+            },
             Instruction::Load { access, displacement } => {
                 let (first, moves) = match displacement {
                     Some(steady) if expression.is_steady(steady) => {
@@ -194,10 +220,17 @@ impl<'a> Evaluator<'a> {
                     other => (addresses[access], other.map(view)),
                 };
                 // SAFETY: passed on to the caller.
-                if let Some(in_place) = unsafe { self.load(access, first, moves, out) }? {
+                if let Some(in_place) = unsafe { self.load(access, first, moves, span, out) }? {
                     self.views[register] = in_place;
                 }
             }
+        }
+        if expression.decides[register] {
+            // SAFETY: the register has just been given this many words.
+            let conditions = unsafe { std::slice::from_raw_parts(self.views[register], lanes) };
+            self.taken[register] = branches::sides_taken(conditions);
+        } else {
+            self.taken[register] = [true; 2];
         }
         if lanes < len && expression.spread[register] {
             block::fill(whole, whole[0]);
@@ -215,44 +248,49 @@ impl<'a> Evaluator<'a> {
         access: usize,
         first: i32,
         displacements: Option<&[u32]>,
-        out: &mut [u32],
+        span: Span,
+                out: &mut [u32],
     ) -> Option<Option<*const u32>> {
-        let Expression { kernel, launch, bindings, steps, .. } = self.expression;
+        let Expression { kernel, launch, bindings, spacings, .. } = self.expression;
         let (operand, addressing) = (kernel.operands[access], &launch.accesses[access]);
         let memory = bindings[operand.binding.expect("a load has a binding")];
-        let (step, narrow) = (steps[access], operand.narrow.map(|dtype| Narrow { memory, dtype }));
+        let (spacing, narrow) = (spacings[access], operand.narrow.map(|dtype| Narrow { memory, dtype }));
         let [open_from, open_to] = match operand.bounds {
             Bounds::Gated => addressing.gate,
             _ => [i32::MIN, i32::MAX],
         };
         if displacements.is_none() {
-            let end = i64::from(first) + i64::from(step) * (out.len() as i64 - 1);
-            let (low, high) = (end.min(first.into()), end.max(first.into()));
+            let [low, high] = spacing.reach(first, span);
             if high < open_from.into() || low > open_to.into() {
                 return None;
             }
             if low >= 0 && high <= addressing.last.into() {
-                if let Some(narrow) = narrow {
-                    // SAFETY: passed on to the caller.
-                    unsafe { narrow.load(first, step, out) };
-                    return Some(None);
-                }
-                if step == 1 {
-                    return Some(Some(memory.part(first as usize, out.len()).as_ptr()));
-                }
-                for (out, lane) in out.iter_mut().zip(0i32..) {
-                    // SAFETY: passed on to the caller.
-                    *out = unsafe { memory.get(first + step * lane) };
+                // A block that is the result's own memory could not be stored from there.
+                let (value, _) = kernel.body.instructions[kernel.body.value];
+                let is_result = operand.binding == Some(RESULT) && matches!(value, Instruction::Load { .. });
+                // SAFETY: passed on to the caller.
+                unsafe {
+                    match narrow {
+                        Some(narrow) => {
+                            let rows = out.chunks_mut(spacing.joined(span).width);
+                            for (start, row) in spacing.rows(first).zip(rows) {
+                                narrow.load(start, spacing.step, row);
+                            }
+                        }
+                        None if spacing.step == 1 && spacing.is_even(span) && !is_result => {
+                            return Some(Some(memory.part(first as usize, out.len()).as_ptr()));
+                        }
+                        None => memory.load(first, spacing, span, out),
+                    }
                 }
                 return Some(None);
             }
         }
-        for (lane, out) in out.iter_mut().enumerate() {
-            let address = (first.wrapping_add(step.wrapping_mul(lane as i32)))
-                .wrapping_add_unsigned(displacements.map_or(0, |moves| moves[lane]));
+        for (lane, (out, address)) in out.iter_mut().zip(spacing.addresses(first, span)).enumerate() {
+            let address = address.wrapping_add_unsigned(displacements.map_or(0, |moves| moves[lane]));
             if !(open_from..=open_to).contains(&address) {
                 if std::mem::take(&mut self.all_live) {
-                    self.live.fill(1);
+                    self.live.splice(.., std::iter::repeat_n(1, span.len()));
                 }
                 self.live[lane] = 0;
             }

@@ -8,31 +8,33 @@ use std::ops::Range;
 use rayon::prelude::*;
 
 use super::block;
-use super::expression::{BLOCK, Block, Evaluator, Expression};
+use super::blocking::{Blocking, Odometer, Span};
+use super::expression::{Block, Evaluator, Expression};
 use super::memory::Words;
 use super::narrow::Narrow;
+use super::strided::Spacing;
+use super::totals::Totals;
 use crate::graph::kernel::{Kernel, KernelKind, Launch, RESULT};
-use crate::graph::{BinaryOp, DType, ReduceOp};
+use crate::graph::{BinaryOp, DType};
 
 /// Less work than this is not worth another thread.
 pub(super) const WORK_PER_TASK: u64 = 1 << 18;
 
-/// A running sum is set aside after this many terms, so that it never dwarfs the next one.
-const TERMS_PER_SUBTOTAL: usize = 128;
-
 /// # Safety
 /// The launch must have passed the verifier, and nothing else may use its bindings meanwhile.
 pub(super) unsafe fn run(kernel: &Kernel, launch: &Launch, bindings: &[Words], arguments: &[u32]) {
-    let axis = block_axis(kernel, launch);
-    let expression = Expression::new(kernel, launch, bindings, arguments, axis);
-    let offsets: Vec<i32> = launch.accesses.iter().map(|access| access.offset).collect();
-    let results = Odometer::new(launch, 0..kernel.parallel, axis, offsets);
-    let terms = Odometer::new(launch, kernel.parallel..kernel.rank, axis, Vec::new());
-    let nest = Nest { kernel, launch, expression: &expression, memory: bindings[RESULT] };
+    let (threads, worthwhile) = (rayon::current_num_threads(), (launch.work / WORK_PER_TASK) as usize);
+    let mut blocking = Blocking::choose(kernel, launch);
+    if worthwhile > 1 {
+        blocking.share_out(kernel, launch, threads.min(worthwhile));
+    }
+    let expression = Expression::new(kernel, launch, bindings, arguments, blocking);
+    let results = Odometer::new(launch, 0..kernel.parallel, blocking);
+    let terms = Odometer::new(launch, kernel.parallel..kernel.rank, blocking);
+    let nest = Nest { kernel, launch, blocking, expression: &expression, memory: bindings[RESULT] };
 
     let count = results.count();
-    let most_tasks = (4 * rayon::current_num_threads()).min(count);
-    let tasks = ((launch.work / WORK_PER_TASK) as usize).clamp(1, most_tasks);
+    let tasks = worthwhile.clamp(1, (4 * threads).min(count));
     let run_task = |task: usize| {
         let share = |task: usize| (count as u64 * task as u64 / tasks as u64) as usize;
         // SAFETY: tasks have disjoint results, and a point reads no other point's result.
@@ -41,86 +43,10 @@ pub(super) unsafe fn run(kernel: &Kernel, launch: &Launch, bindings: &[Words], a
     if tasks == 1 { run_task(0) } else { (0..tasks).into_par_iter().for_each(run_task) }
 }
 
-/// The axis along which blocks are cheapest for each point: long, and contiguous in memory.
-fn block_axis(kernel: &Kernel, launch: &Launch) -> Option<usize> {
-    let cost = |axis: usize| {
-        let is_serial = axis >= kernel.parallel;
-        let strided = (launch.accesses.iter().zip(&kernel.operands))
-            .filter(|(_, operand)| operand.binding.is_some())
-            .map(|(access, _)| match access.strides[axis].unsigned_abs() {
-                0..=1 => 0.0,
-                2..=16 => 0.6,
-                _ => 2.0,
-            });
-        let overhead = 20 + 5 * kernel.body.instructions.len() + 40 * usize::from(is_serial);
-        strided.sum::<f64>()
-            + overhead as f64 / launch.extents[axis].min(BLOCK) as f64
-            + f64::from(is_serial && kernel.kind == KernelKind::Scatter)
-    };
-    (0..kernel.rank).min_by(|&a, &b| cost(a).total_cmp(&cost(b)))
-}
-
-/// Steps through some axes of a nest, and keeps every access's address up to date.
-#[derive(Clone)]
-struct Odometer {
-    /// The extent, and each access's stride. Blocks, if they run along one of these axes, are last.
-    axes: Vec<(usize, Vec<i32>)>,
-    /// The points along the axis of the blocks, if that is one of these.
-    blocked_extent: Option<usize>,
-    position: Vec<usize>,
-    addresses: Vec<i32>,
-}
-
-impl Odometer {
-    fn new(
-        launch: &Launch,
-        axes: Range<usize>,
-        block_axis: Option<usize>,
-        start: Vec<i32>,
-    ) -> Self {
-        let blocked = block_axis.filter(|axis| axes.contains(axis));
-        let describe = |axis: usize, points: usize| {
-            let strides =
-                launch.accesses.iter().map(|a| a.strides[axis].wrapping_mul(points as i32));
-            (launch.extents[axis].div_ceil(points), strides.collect())
-        };
-        let axes: Vec<(usize, Vec<i32>)> = (axes.filter(|&axis| Some(axis) != blocked))
-            .map(|axis| describe(axis, 1))
-            .chain(blocked.map(|axis| describe(axis, BLOCK)))
-            .collect();
-        let blocked_extent = blocked.map(|axis| launch.extents[axis]);
-        Self { position: vec![0; axes.len()], axes, blocked_extent, addresses: start }
-    }
-
-    fn count(&self) -> usize {
-        self.axes.iter().map(|(extent, _)| extent).product()
-    }
-
-    /// The points in the current block, if blocks run along one of these axes.
-    fn block_len(&self) -> Option<usize> {
-        Some((self.blocked_extent? - self.position.last()? * BLOCK).min(BLOCK))
-    }
-
-    /// Moves on, and wraps round to the start after the last step.
-    fn advance(&mut self, mut steps: usize) {
-        for ((extent, strides), position) in self.axes.iter().zip(&mut self.position).rev() {
-            let (before, sum) = (*position, *position + steps);
-            (steps, *position) =
-                if sum < *extent { (0, sum) } else { (sum / extent, sum % extent) };
-            let moved = *position as i32 - before as i32;
-            for (address, stride) in self.addresses.iter_mut().zip(strides) {
-                *address = address.wrapping_add(stride.wrapping_mul(moved));
-            }
-            if steps == 0 {
-                break;
-            }
-        }
-    }
-}
-
 struct Nest<'a> {
     kernel: &'a Kernel,
     launch: &'a Launch,
+    blocking: Blocking,
     expression: &'a Expression<'a>,
     /// The result's binding.
     memory: Words<'a>,
@@ -132,25 +58,28 @@ impl Nest<'_> {
     unsafe fn run(&self, steps: Range<usize>, mut results: Odometer, mut terms: Odometer) {
         let mut evaluator = Evaluator::new(self.expression);
         let dtype = self.kernel.body.dtype(self.kernel.body.value);
+        let (whole, spacing) = (self.blocking.whole(), self.expression.spacings[RESULT]);
         let mut totals = match self.kernel.kind {
-            KernelKind::Reduce(op) => Some(Totals::new(op, dtype, self.expression.width)),
+            KernelKind::Reduce(op) => {
+                Some(Totals::new(op, dtype, self.blocking, self.blocking.results(whole, spacing).0.len()))
+            }
             _ => None,
         };
         let term_count = terms.count();
         results.advance(steps.start);
         for _ in steps {
             terms.addresses.clone_from(&results.addresses);
+            let span = results.fit(whole);
             for _ in 0..term_count {
-                let len = results.block_len().or(terms.block_len()).unwrap_or(1);
-                let address = terms.addresses[RESULT];
+                let (address, span) = (terms.addresses[RESULT], terms.fit(span));
                 // SAFETY: the only input that this task writes is the result of a map in place,
-                // and `store` allows for that.
+                // which the evaluator copies before it is stored.
                 unsafe {
-                    match (evaluator.evaluate(&terms.addresses, len), &mut totals) {
+                    match (evaluator.evaluate(&terms.addresses, span), &mut totals) {
                         (None, _) => {}
-                        (Some(block), Some(totals)) => totals.add(&block),
+                        (Some(block), Some(totals)) => totals.add(&block, span),
                         (Some(block), None) if self.kernel.kind == KernelKind::Map => {
-                            self.store(address, block.values, len, block.live);
+                            self.store(address, spacing, span, block.values, block.live);
                         }
                         (Some(block), None) => self.scatter(address, &block, dtype),
                     }
@@ -158,62 +87,49 @@ impl Nest<'_> {
                 terms.advance(1);
             }
             if let Some(totals) = &mut totals {
+                let (first, (span, spacing)) = (results.addresses[RESULT], self.blocking.results(span, spacing));
                 // SAFETY: these results are this task's.
-                unsafe { self.finish(results.addresses[RESULT], totals, results.block_len()) };
+                unsafe {
+                    if self.launch.accumulate {
+                        totals.add_earlier(span.len(), |words| self.memory.load(first, spacing, span, words));
+                    }
+                    totals.finish(span.len(), |words| self.store(first, spacing, span, words, None));
+                }
             }
             results.advance(1);
         }
     }
 
     /// # Safety
-    /// Nothing else may use the words written. `values` may be those very words.
-    unsafe fn store(&self, first: i32, values: *const [u32], len: usize, live: Option<&[u32]>) {
-        let (step, values) = (self.expression.steps[RESULT], values.cast::<u32>());
-        // SAFETY: `values` has `len` words, `memory` checks its bounds, and no reference is made
-        // to either while the other is written.
-        unsafe {
-            if let Some(dtype) = self.kernel.operands[RESULT].narrow {
-                // 16-bit loads are widened into scratch, so `values` is never the result's memory.
-                let (narrow, words) = (
-                    Narrow { memory: self.memory, dtype },
-                    std::slice::from_raw_parts(values, len),
-                );
-                let Some(live) = live else { return narrow.store(first, step, words) };
-                let lanes = (0..len).filter(|&lane| live[lane] != 0);
-                return lanes.for_each(|lane| narrow.set(first + step * lane as i32, words[lane]));
-            }
-            if step == 1 && live.is_none() {
-                return values.copy_to(self.memory.part(first as usize, len).as_ptr(), len);
-            }
-            for lane in (0..len).filter(|&lane| live.is_none_or(|live| live[lane] != 0)) {
-                self.memory.set(first + step * lane as i32, values.add(lane).read());
-            }
-        }
-    }
-
-    /// Writes a block of `len` results, or one result if the block ran along the terms.
-    ///
-    /// # Safety
     /// Nothing else may use the words written.
-    unsafe fn finish(&self, first: i32, totals: &mut Totals, len: Option<usize>) {
-        let (op, dtype) = (totals.op, totals.dtype);
-        let (values, earlier) = totals.take(len);
+    unsafe fn store(&self, first: i32, spacing: Spacing, span: Span, words: &[u32], live: Option<&[u32]>) {
+        let narrow = self.kernel.operands[RESULT].narrow.map(|dtype| Narrow { memory: self.memory, dtype });
         // SAFETY: passed on to the caller.
         unsafe {
-            if self.launch.accumulate {
-                for (word, lane) in earlier.iter_mut().zip(0i32..) {
-                    *word = self.memory.get(first + self.expression.steps[RESULT] * lane);
+            match (live, narrow) {
+                (None, None) => self.memory.store(first, spacing, span, words),
+                (None, Some(narrow)) => {
+                    for (start, row) in spacing.rows(first).zip(words.chunks(spacing.joined(span).width)) {
+                        narrow.store(start, spacing.step, row);
+                    }
                 }
-                block::accumulate(op, dtype, values, earlier);
+                (Some(live), _) => {
+                    let points = spacing.addresses(first, span).zip(words).zip(live);
+                    for ((address, &word), _) in points.filter(|&(_, &live)| live != 0) {
+                        match narrow {
+                            Some(narrow) => narrow.set(address, word),
+                            None => self.memory.set(address, word),
+                        }
+                    }
+                }
             }
-            self.store(first, values, values.len(), None);
         }
     }
 
     /// # Safety
     /// Nothing else may use the words that these points can reach.
     unsafe fn scatter(&self, first: i32, block: &Block, dtype: DType) {
-        let step = self.expression.steps[RESULT];
+        let step = self.expression.spacings[RESULT].step;
         let [open_from, open_to] = self.launch.accesses[RESULT].gate;
         let address = |lane: usize| {
             (first.wrapping_add(step.wrapping_mul(lane as i32)))
@@ -246,65 +162,3 @@ impl Nest<'_> {
     }
 }
 
-/// One running result for each lane of a block.
-struct Totals {
-    op: BinaryOp,
-    dtype: DType,
-    identity: u32,
-    recent: Vec<u32>,
-    /// The subtotals that were set aside.
-    older: Vec<u32>,
-    masked: Vec<u32>,
-    terms: usize,
-}
-
-impl Totals {
-    fn new(op: ReduceOp, dtype: DType, width: usize) -> Self {
-        let [recent, older, masked] = [(); 3].map(|()| vec![0; width]);
-        Self {
-            op: op.combiner(),
-            dtype,
-            identity: op.identity(dtype),
-            recent,
-            older,
-            masked,
-            terms: 0,
-        }
-    }
-
-    fn add(&mut self, block: &Block) {
-        if self.terms.is_multiple_of(TERMS_PER_SUBTOTAL) {
-            match self.terms / TERMS_PER_SUBTOTAL {
-                0 => {}
-                1 => self.older.copy_from_slice(&self.recent),
-                _ => block::accumulate(self.op, self.dtype, &mut self.older, &self.recent),
-            }
-            block::fill(&mut self.recent, self.identity);
-        }
-        self.terms += 1;
-        let mut values = block.values;
-        if let Some(live) = block.live {
-            for ((masked, &value), &live) in self.masked.iter_mut().zip(values).zip(live) {
-                *masked = if live != 0 { value } else { self.identity };
-            }
-            values = &self.masked[..values.len()];
-        }
-        block::accumulate(self.op, self.dtype, &mut self.recent, values);
-    }
-
-    /// The first `len` lanes, or all lanes combined, and as much spare room. Starts afresh.
-    fn take(&mut self, len: Option<usize>) -> (&mut [u32], &mut [u32]) {
-        match std::mem::take(&mut self.terms) {
-            0 => block::fill(&mut self.recent, self.identity),
-            1..=TERMS_PER_SUBTOTAL => {}
-            _ => block::accumulate(self.op, self.dtype, &mut self.recent, &self.older),
-        }
-        let mut lanes = len.unwrap_or(self.recent.len());
-        while len.is_none() && lanes > 1 {
-            let (low, high) = self.recent[..lanes].split_at_mut(lanes.div_ceil(2));
-            block::accumulate(self.op, self.dtype, low, high);
-            lanes = low.len();
-        }
-        (&mut self.recent[..lanes], &mut self.masked[..lanes])
-    }
-}

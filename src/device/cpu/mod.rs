@@ -1,6 +1,8 @@
 //! The CPU: fused expressions in SIMD blocks, products through `gemm`, and rayon for threads.
 
 mod block;
+mod blocking;
+mod branches;
 mod custom;
 mod expression;
 mod loops;
@@ -9,6 +11,8 @@ mod matmul;
 mod memory;
 mod mover;
 mod narrow;
+mod strided;
+mod totals;
 
 use std::sync::Arc;
 use std::time::Instant;
@@ -41,7 +45,7 @@ impl Cpu {
             has_own_memory: false,
             limits: Limits::default().min(cap),
             costs: Costs::CPU,
-            products: Products::default(),
+            products: Products { folds_axes: true, ..Products::default() },
             runs_chains: false,
             free_bytes: free_host_bytes(),
             staging_bytes: 0,

@@ -53,8 +53,12 @@ pub(super) fn stored_nodes(simplified: &Simplified, roots: &[NodeId], profile: &
     let transient = simplified.transient.iter().copied();
     let computed: Vec<NodeId> =
         transient.filter(|&id| graph.nodes[id].op != Op::Reshape && is_computed(id)).collect();
+    let folds = profile.products.folds_axes;
     for id in computed {
-        stored.add(id, Reason::Transient);
+        // Overlapping windows have fixed bits as well if what they slide over is stored.
+        let base = repeated_base(graph, id)
+            .filter(|base| folds && simplified.hints.get(base) != Some(&Hint::NeverStore));
+        stored.add(base.unwrap_or(id), Reason::Transient);
     }
     for (&id, &reason) in &simplified.forced {
         stored.add(id, reason);
@@ -68,7 +72,7 @@ pub(super) fn stored_nodes(simplified: &Simplified, roots: &[NodeId], profile: &
             for &input in &node.inputs {
                 users[input] += 1;
                 if node.op == Op::Matmul {
-                    let base = strided_base(graph, &stored, input);
+                    let base = strided_base(graph, &stored, input, folds);
                     stored.add(base, Reason::Factor);
                 } else if matches!(node.op, Op::Custom { .. }) {
                     stored.add(operand(graph, &stored, input), Reason::CustomInput);
@@ -95,9 +99,14 @@ fn through_views(graph: &Graph, id: NodeId) -> impl Iterator<Item = NodeId> {
     })
 }
 
+/// What lies beneath a view that shows its elements more than once.
+pub(super) fn repeated_base(graph: &Graph, id: NodeId) -> Option<NodeId> {
+    through_views(graph, id).last().filter(|&base| graph.nodes[base].len() < graph.nodes[id].len())
+}
+
 /// The node to store so that a product can read `operand` through strides alone.
-fn strided_base(graph: &Graph, stored: &Stored, operand: NodeId) -> NodeId {
-    let domain = Domain::new(&graph.nodes[operand].shape);
+fn strided_base(graph: &Graph, stored: &Stored, operand: NodeId, folds_axes: bool) -> NodeId {
+    let mut domain = Domain::new(&graph.nodes[operand].shape);
     let mut index = domain.index();
     let mut id = operand;
     for _ in 0..MAX_FUSED_NODES {
@@ -115,10 +124,15 @@ fn strided_base(graph: &Graph, stored: &Stored, operand: NodeId) -> NodeId {
             return if is_computed && input.len() > 4 * node.len() { id } else { node.inputs[0] };
         }
         match through_view(node, &input.shape, &index, &domain) {
-            Ok(inner) => index = inner,
+            Ok(inner) => (id, index) = (node.inputs[0], inner),
+            Err(Blocked::Refine { axis, factor, inner })
+                if folds_axes && repeated_base(graph, id).is_some() =>
+            {
+                domain.refine(axis, factor, inner);
+                (id, index) = (operand, domain.index());
+            }
             Err(Blocked::Refine { .. } | Blocked::Inexpressible) => break,
         }
-        id = node.inputs[0];
     }
     id
 }

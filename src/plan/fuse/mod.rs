@@ -43,7 +43,7 @@ pub(super) fn fuse(simplified: &Simplified, profile: &Profile) -> Result<Program
                 return Err(Failure::Stored { origin: simplified.origins[id], reason });
             }
             let nest = custom::build(graph, id, &stored, &mut call_ids)
-                .unwrap_or_else(|| nest::build(graph, id, &mut stored, &profile.limits));
+                .unwrap_or_else(|| nest::build(graph, id, &mut stored, profile));
             nest.call.iter().try_for_each(|call| custom::check(call, &profile.limits))?;
             if nest.accesses.iter().any(|a| a.reach[1] - a.reach[0] > i64::from(i32::MAX)) {
                 let message = "a gather or scatter may span at most 2,147,483,647 elements";
@@ -65,11 +65,14 @@ pub(super) fn fuse(simplified: &Simplified, profile: &Profile) -> Result<Program
             _ if needed[id] => Home::Arena,
             _ => continue,
         };
+        // Padding that was stored in place of its windows is as short-lived as they would have been.
+        let is_transient = simplified.transient.contains(&id)
+            || (matches!(node.op, Op::Pad { .. }) && stored.reason(id) == Reason::Transient);
         value_of[id] = program.add_value(Value {
             shape: node.shape.clone(),
             dtype: node.dtype,
             home,
-            transient: profile.optimize && simplified.transient.contains(&id),
+            transient: profile.optimize && is_transient,
             hint: simplified.hints.get(&id).copied(),
             streamed: false,
             origin: simplified.origins[id],

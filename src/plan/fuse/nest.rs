@@ -4,10 +4,10 @@ use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
 
-use super::choose::Stored;
+use super::choose::{Stored, repeated_base};
 use super::index::{Affine, Blocked, Domain, Variable, through_view};
 use crate::graph::kernel::{Body, Bounds, Instruction, KernelKind, Register, Scalar};
-use crate::graph::{BinaryOp, DType, Graph, Limits, NodeId, Op, UnaryOp, shape};
+use crate::graph::{BinaryOp, DType, Graph, NodeId, Op, Profile, UnaryOp, shape};
 use crate::plan::Reason;
 use crate::plan::program::{Access, Operation, Overhang};
 
@@ -16,8 +16,9 @@ pub(super) fn build(
     graph: &Graph,
     root: NodeId,
     stored: &mut Stored,
-    limits: &Limits,
+    profile: &Profile,
 ) -> Operation {
+    let (limits, folds_axes) = (&profile.limits, profile.products.folds_axes);
     let node = &graph.nodes[root];
     let first_input_shape = || &graph.nodes[node.inputs[0]].shape;
     let whole = Domain::new(&match node.op {
@@ -31,7 +32,7 @@ pub(super) fn build(
     let mut domain = whole.clone();
     loop {
         let builder = Builder::new(graph, stored, root, &domain);
-        let obstacle = match builder.finish() {
+        let obstacle = match builder.finish(folds_axes) {
             Ok(nest) if nest.accesses.iter().flat_map(|a| a.value).count() <= limits.bindings => {
                 return nest;
             }
@@ -105,7 +106,7 @@ impl<'a> Builder<'a> {
         }
     }
 
-    fn finish(mut self) -> Result<Operation, Obstacle> {
+    fn finish(mut self, folds_axes: bool) -> Result<Operation, Obstacle> {
         let node = &self.graph.nodes[self.root];
         let index = self.domain.index();
         let rank = node.shape.len();
@@ -113,7 +114,11 @@ impl<'a> Builder<'a> {
         let mut target = index[..rank].to_vec();
         for axis in (0..rank).filter(|&axis| node.shape[axis] == 1) {
             target[axis] = Affine::default();
-            is_parallel[axis] = !matches!(node.op, Op::Reduce(_) | Op::Scatter { .. });
+            is_parallel[axis] = match node.op {
+                Op::Reduce(_) | Op::Scatter { .. } => false,
+                Op::Matmul => !folds_axes,
+                _ => true,
+            };
         }
         let kind = match node.op {
             Op::Reduce(reduce) => {
@@ -132,7 +137,7 @@ impl<'a> Builder<'a> {
                     index.split_last_chunk().expect("a product has three axes");
                 for (&operand, last_two) in node.inputs.iter().zip([[m, k], [k, n]]) {
                     let index: Vec<Affine> = batch.iter().chain(last_two).cloned().collect();
-                    let address = self.strided(operand, &index)?;
+                    let address = self.strided(operand, &index, folds_axes)?;
                     self.reads.push(address);
                 }
                 KernelKind::Matmul
@@ -201,7 +206,7 @@ impl<'a> Builder<'a> {
     }
 
     /// The address of a product's operand, which has to be a strided view of a stored node.
-    fn strided(&self, operand: NodeId, index: &[Affine]) -> Result<Address, Obstacle> {
+    fn strided(&self, operand: NodeId, index: &[Affine], folds_axes: bool) -> Result<Address, Obstacle> {
         let (mut id, mut index) = (operand, index.to_vec());
         loop {
             let node = &self.graph.nodes[id];
@@ -214,7 +219,12 @@ impl<'a> Builder<'a> {
             }
             let input_shape = &self.graph.nodes[node.inputs[0]].shape;
             index = through_view(node, input_shape, &index, self.domain)
-                .map_err(|_| Obstacle::Store(id, Reason::Factor))?;
+                .map_err(|blocked| match blocked {
+                    Blocked::Refine { axis, factor, inner } if folds_axes && repeated_base(self.graph, id).is_some() => {
+                        Obstacle::Refine { axis, factor, inner }
+                    }
+                    _ => Obstacle::Store(id, Reason::Factor),
+                })?;
             id = node.inputs[0];
         }
     }

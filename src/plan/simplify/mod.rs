@@ -15,14 +15,14 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use super::Reason;
 use crate::graph::shape::{self, with_axis};
 use crate::graph::{
-    BinaryOp, DType, Derivative, Graph, Hint, Node, NodeId, Op, Profile, ReduceOp, Update,
+    BinaryOp, DType, Derivative, Graph, Hint, Node, NodeId, Op, Products, Profile, ReduceOp, Update,
 };
 
 /// How deep one rewrite may follow its inputs. It keeps the recursion bounded on any graph.
 const MAX_DEPTH: usize = 24;
 
-/// A product that sums its batch takes a launch for each matrix, which is worth it from this many
-/// multiplications on.
+/// Unless the device folds axes, a product that sums its batch takes a launch for each matrix. That is
+/// worth it from this many multiplications on.
 const MIN_SUMMED_PRODUCT: usize = 1 << 18;
 
 /// The word that a check gives when all is well. For indices, any other is an offender.
@@ -61,7 +61,7 @@ pub(super) fn simplify(original: &Graph, rotated: &[NodeId], profile: &Profile) 
     }
 
     let mut rewriter =
-        Rewriter { optimize, has_one_type: profile.products.equal_factors, ..Rewriter::default() };
+        Rewriter { optimize, products: profile.products, ..Rewriter::default() };
     let mut renamed: Vec<NodeId> = Vec::with_capacity(original.nodes.len());
     let mut verdicts = Vec::new();
     for (id, node) in original.nodes.iter().enumerate() {
@@ -120,8 +120,7 @@ struct Rewriter {
     origin: NodeId,
     depth: usize,
     optimize: bool,
-    /// Whether a product's 16-bit result needs factors of its own type.
-    has_one_type: bool,
+    products: Products,
 }
 
 impl Rewriter {
@@ -165,7 +164,7 @@ impl Rewriter {
     }
 
     fn can_round_to(&self, factor: NodeId, dtype: DType) -> bool {
-        !self.has_one_type || self.node(factor).dtype == dtype
+        !self.products.equal_factors || self.node(factor).dtype == dtype
     }
 
     /// Rounds before a transpose or a reshape, so that one stored copy serves every such view.
@@ -196,7 +195,7 @@ impl Rewriter {
             op if op.is_narrowing() && self.can_round_to(inputs[0], user.dtype) => inputs,
             Op::Reduce(ReduceOp::Sum)
                 if user.shape.ends_with(matrix)
-                    && (matrix[0] * matrix[1]).saturating_mul(depth) >= MIN_SUMMED_PRODUCT =>
+                    && (self.products.folds_axes || (matrix[0] * matrix[1]).saturating_mul(depth) >= MIN_SUMMED_PRODUCT) =>
             {
                 inputs
             }

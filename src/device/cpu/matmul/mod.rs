@@ -1,0 +1,151 @@
+//! Products, as single-threaded `gemm` calls on disjoint blocks of the result.
+//!
+//! The rows, the columns and the depth may each be several axes of the nest. So a convolution reads
+//! its windows where they lie, and a batch that shares a factor is one product. What `gemm` cannot
+//! address goes through a [`Block`] that stays in the cache.
+
+mod axes;
+mod block;
+
+use std::cell::Cell;
+use std::ops::Range;
+
+use axes::{A, Axes, B, C};
+use block::{Block, Strided};
+use rayon::prelude::*;
+
+use super::loops::WORK_PER_TASK;
+use super::memory::Words;
+use crate::graph::DType;
+use crate::graph::kernel::{Kernel, Launch};
+
+/// Tasks start at multiples of these rows and columns, so that only an edge has partial SIMD tiles.
+const STEPS: [usize; 2] = [12, 64];
+
+/// The most rows, columns and depth of blocks that are copied. A thread needs 1.3 MiB for them.
+const BLOCK: [usize; 3] = [512, 256, 256];
+
+/// # Safety
+/// The launch must have passed the verifier, and nothing else may use its bindings meanwhile.
+pub(super) unsafe fn run(kernel: &Kernel, launch: &Launch, bindings: &[Words]) {
+    let product = Product::new(kernel, launch, bindings);
+    let threads = if launch.work > 4 * WORK_PER_TASK { rayon::current_num_threads() } else { 1 };
+    let [height, width] = product.task_size(threads);
+    let [rows, columns] = [&product.rows, &product.columns].map(Axes::len);
+    let [down, across] = [rows.div_ceil(height), columns.div_ceil(width)];
+    let run_task = |number: usize| {
+        let (top, left) = (number % down * height, number / down % across * width);
+        let (rows, columns) = (top..rows.min(top + height), left..columns.min(left + width));
+        // SAFETY: the verifier has shown that all three matrices lie inside their bindings, and that
+        // the result overlaps neither factor. Tasks write disjoint blocks of it.
+        unsafe { product.multiply(number / (down * across), rows, columns) }
+    };
+    let tasks = 0..product.batch.len() * down * across;
+    if threads == 1 { tasks.for_each(run_task) } else { tasks.into_par_iter().for_each(run_task) }
+}
+
+#[derive(Clone, Copy)]
+struct Matrix<'a> {
+    /// Its number in the launch.
+    operand: usize,
+    memory: Words<'a>,
+    first: i32,
+    dtype: DType,
+}
+
+struct Product<'a> {
+    matrices: [Matrix<'a>; 3],
+    batch: Axes,
+    rows: Axes,
+    columns: Axes,
+    depth: Axes,
+    accumulates: bool,
+}
+
+impl<'a> Product<'a> {
+    fn new(kernel: &Kernel, launch: &Launch, bindings: &[Words<'a>]) -> Self {
+        let matrices = [C, A, B].map(|operand| Matrix {
+            operand,
+            memory: bindings[kernel.operands[operand].binding.expect("a matrix has a binding")],
+            first: launch.accesses[operand].offset,
+            dtype: kernel.operands[operand].narrow.unwrap_or(DType::F32),
+        });
+        let [batch, rows, columns, depth] = Axes::by_role(launch);
+        Self { matrices, batch, rows, columns, depth, accumulates: launch.accumulate }
+    }
+
+    /// The axes down and across each matrix.
+    fn sides(&self) -> [[&Axes; 2]; 3] {
+        let Self { rows, columns, depth, .. } = self;
+        [[rows, columns], [rows, depth], [depth, columns]]
+    }
+
+    /// The most rows, columns and depth of one call.
+    fn limits(&self) -> [usize; 3] {
+        let is_direct = self.matrices.iter().zip(self.sides()).all(|(matrix, sides)| {
+            matrix.dtype == DType::F32 && sides.iter().all(|side| side.step(matrix.operand).is_some())
+        });
+        if is_direct { [&self.rows, &self.columns, &self.depth].map(Axes::len) } else { BLOCK }
+    }
+
+    /// The rows and columns of a task with which the last thread should finish first.
+    fn task_size(&self, threads: usize) -> [usize; 2] {
+        /// Packing an element costs about as much as using it in this many rows or columns.
+        const PACKING: usize = 16;
+        let (lens, limits) = ([&self.rows, &self.columns].map(Axes::len), self.limits());
+        let sizes = |side: usize| {
+            let fewest = lens[side].div_ceil(limits[side]);
+            let counts = fewest..fewest + 2 * threads - 1;
+            counts.map(move |count| lens[side].div_ceil(count).next_multiple_of(STEPS[side]))
+        };
+        let time = |&[height, width]: &[usize; 2]| {
+            let tasks = self.batch.len() * lens[0].div_ceil(height) * lens[1].div_ceil(width);
+            tasks.div_ceil(threads) as u64 * (height + PACKING) as u64 * (width + PACKING) as u64
+        };
+        let pairs = sizes(0).flat_map(|height| sizes(1).map(move |width| [height, width]));
+        pairs.min_by_key(time).expect("there is a thread")
+    }
+
+    /// Computes some rows and columns of the batch's n-th product.
+    ///
+    /// # Safety
+    /// Nothing else may use those results, or write the factors.
+    unsafe fn multiply(&self, n: usize, rows: Range<usize>, columns: Range<usize>) {
+        thread_local!(static BLOCKS: Cell<[Block; 3]> = Cell::default());
+        let mut blocks = BLOCKS.take();
+        let [sums, left, right] = &mut blocks;
+        let [c, a, b] = (self.matrices)
+            .map(|matrix| Matrix { first: matrix.first + self.batch.offset(matrix.operand, n), ..matrix });
+        let (sides, depth) = (self.sides(), self.depth.len());
+        let slab = depth.div_ceil(depth.div_ceil(self.limits()[2]));
+        // SAFETY: the blocks lie inside their matrices, and the rest is passed on to the caller.
+        unsafe {
+            let result = sums.open(c, sides[C], [rows.clone(), columns.clone()], self.accumulates);
+            for start in (0..depth).step_by(slab) {
+                let depths = start..depth.min(start + slab);
+                let a = left.open(a, sides[A], [rows.clone(), depths.clone()], true);
+                let b = right.open(b, sides[B], [depths.clone(), columns.clone()], true);
+                let sizes = [rows.len(), columns.len(), depths.len()];
+                gemm(sizes, [result, a, b], self.accumulates || start > 0);
+            }
+            sums.write_back(c);
+        }
+        BLOCKS.set(blocks);
+    }
+}
+
+/// # Safety
+/// `c` must be `m × n`, `a` `m × k` and `b` `k × n`, and nothing else may use `c` meanwhile.
+#[rustfmt::skip]
+unsafe fn gemm([m, n, k]: [usize; 3], [c, a, b]: [Strided; 3], accumulate: bool) {
+    // SAFETY: passed on to the caller.
+    unsafe {
+        gemm::gemm(
+            m, n, k,
+            c.0, c.1[1], c.1[0], accumulate,
+            a.0, a.1[1], a.1[0],
+            b.0, b.1[1], b.1[0],
+            1.0, 1.0, false, false, false, gemm::Parallelism::None,
+        );
+    }
+}
