@@ -22,6 +22,7 @@ INLINE int eq_i32(int a, int b) { return a == b; }
 INLINE int ne_i32(int a, int b) { return a != b; }
 INLINE int lt_i32(int a, int b) { return a < b; }
 INLINE int le_i32(int a, int b) { return a <= b; }
+INLINE int below_i32(int a, int b) { return unsigned(a) < unsigned(b); }
 INLINE int select_i32(int condition, int a, int b) { return condition ? a : b; }
 
 INLINE int quotient(int a, int b) { return as_i32(word_i32(a) / word_i32(b)); }

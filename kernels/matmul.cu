@@ -37,7 +37,7 @@ struct Launch : Operands {
 };
 
 INLINE Origins Launch::origins(int batch) const {
-    /*{EXPRESSION}*/
+    /*{ORIGINS}*/
     return {address0, address1, address2};
 }
 

@@ -2,6 +2,9 @@
 
 const WORKGROUP = 256;
 
+// The points that a thread takes at a time. A small launch has one, and so more threads.
+const QUAD = /*{QUAD}*/;
+
 const FIRST_GROUP = 0;
 const ACCUMULATE = 1;
 const ZERO = 11;
@@ -15,6 +18,12 @@ const ZERO = 11;
 fn argument(n: i32) -> i32 {
     return arguments[n >> 2u][n & 3];
 }
+
+struct Quad {
+    at: array<u32, QUAD>,
+}
+
+/*{LOADERS}*/
 
 fn store(address: i32, word: u32) {
     /*{STORE}*/;

@@ -1,12 +1,10 @@
-// One thread stores one element.
+// One thread stores one quad.
 
 @compute @workgroup_size(WORKGROUP)
 fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index) thread: u32) {
     let result = workgroup_of(group) * WORKGROUP + i32(thread);
     if result < argument(RESULTS) {
-        let point = element(result, 0);
-        if point.live {
-            store(point.address, point.value);
-        }
+        let p = points(result, 0);
+        /*{EACH point OF QUAD}*/ if p.live[point] { store(p.address[point], p.values[point]); }
     }
 }

@@ -34,6 +34,7 @@ fn eq_i32(a: i32, b: i32) -> i32 { return i32(a == b); }
 fn ne_i32(a: i32, b: i32) -> i32 { return i32(a != b); }
 fn lt_i32(a: i32, b: i32) -> i32 { return i32(a < b); }
 fn le_i32(a: i32, b: i32) -> i32 { return i32(a <= b); }
+fn below_i32(a: i32, b: i32) -> i32 { return i32(u32(a) < u32(b)); }
 fn select_i32(condition: i32, a: i32, b: i32) -> i32 { return select(b, a, condition != 0); }
 
 // The same hash as on the CPU, so that every device draws the same numbers.

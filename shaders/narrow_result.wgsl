@@ -2,10 +2,10 @@
 
 @group(0) @binding(0) var<storage, read_write> memory0: array<atomic<u32>>;
 
-fn result_word(index: i32) -> u32 { return atomicLoad(&memory0[index]); }
+fn word0(index: i32) -> u32 { return atomicLoad(&memory0[index]); }
 
 fn store_half(address: i32, bits: u32) {
     let shift = 16u * u32(address & 1);
-    let old = half_of(result_word(address >> 1u), address);
+    let old = half_of(word0(address >> 1u), address);
     atomicXor(&memory0[address >> 1u], (old ^ bits) << shift);
 }

@@ -1,15 +1,17 @@
 // One thread owns every address that its row can reach, and adds to them in order. So duplicates
 // need no atomics, and their sum has the same bits every time.
 
+fn add_at(address: i32, value: u32) {
+    memory0[address] = combine(memory0[address], value);
+}
+
 @compute @workgroup_size(WORKGROUP)
 fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index) thread: u32) {
     let result = workgroup_of(group) * WORKGROUP + i32(thread);
     if result < argument(RESULTS) {
         for (var term = 0; term < argument(TERMS); term++) {
-            let point = element(result, term);
-            if point.live {
-                memory0[point.address] = combine(memory0[point.address], point.value);
-            }
+            let p = points(result, term);
+            /*{EACH point OF QUAD}*/ if p.live[point] { add_at(p.address[point], p.values[point]); }
         }
     }
 }

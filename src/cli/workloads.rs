@@ -108,7 +108,12 @@ fn uniform(seed: u64, position: usize) -> f64 {
 }
 
 /// Uniform in `[-bound, bound)`.
-fn symmetric<const RANK: usize>(device: &Device, shape: [usize; RANK], seed: u64, bound: f64) -> Tensor {
+fn symmetric<const RANK: usize>(
+    device: &Device,
+    shape: [usize; RANK],
+    seed: u64,
+    bound: f64,
+) -> Tensor {
     Tensor::from_fn(device, shape, move |at| (uniform(seed, at) * 2.0 * bound - bound) as f32)
 }
 
@@ -136,10 +141,13 @@ fn matmul(device: &Device) -> Workload {
 
 fn tanh_layers(device: &Device) -> Workload {
     let x = symmetric(device, [4096, 256], 1, 1.0);
-    let weights: Vec<Tensor> = (100..116).map(|seed| symmetric(device, [256, 256], seed, 0.125)).collect();
+    let weights: Vec<Tensor> =
+        (100..116).map(|seed| symmetric(device, [256, 256], seed, 0.125)).collect();
     Workload {
         backward: Backward::Gradients(weights.clone()),
-        loss: Box::new(move || weights.iter().fold(x.clone(), |x, w| x.matmul(w).tanh()).square().mean(..)),
+        loss: Box::new(move || {
+            weights.iter().fold(x.clone(), |x, w| x.matmul(w).tanh()).square().mean(..)
+        }),
     }
 }
 
@@ -186,7 +194,7 @@ impl ConvNorm {
         );
         let bound = ((Self::CHANNELS * size) as f64).powf(-0.5);
         conv.weight.set(symmetric(device, [Self::CHANNELS, Self::CHANNELS, size], seed, bound));
-Self { conv: conv.without_bias(), norm: BatchNorm::new(device, Self::CHANNELS) }
+        Self { conv: conv.without_bias(), norm: BatchNorm::new(device, Self::CHANNELS) }
     }
 
     fn forward(&self, x: &Tensor) -> Tensor {
@@ -228,7 +236,7 @@ fn jasper(device: &Device) -> Workload {
         })
         .collect();
     let signal = symmetric(device, [8, ConvNorm::CHANNELS, 1024], 1, 1.0);
-Workload {
+    Workload {
         backward: Backward::Sgd(Sgd::new(&blocks).lr(0.01)),
         loss: Box::new(move || {
             let mut sources = vec![signal.clone()];
@@ -245,7 +253,7 @@ fn resnet18(device: &Device, weights: Weights) -> Result<Workload> {
     let model = ResNet::new(device, ResNetConfig::from_json(&config)?)?;
     weights.iter().try_for_each(|weights| model.load(weights))?;
     let images = symmetric(device, [32, 3, 224, 224], 1, 1.0);
-let labels = Tensor::from_fn(device, [32], |at| (uniform(2, at) * 1000.0) as i32);
+    let labels = Tensor::from_fn(device, [32], |at| (uniform(2, at) * 1000.0) as i32);
     Ok(Workload {
         backward: Backward::Sgd(Sgd::new(&model).lr(0.01).momentum(0.9)),
         loss: Box::new(move || model.forward(&images).cross_entropy(&labels)),

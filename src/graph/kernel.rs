@@ -144,6 +144,8 @@ pub(crate) struct Kernel {
     pub operands: Vec<Operand>,
     pub custom: Option<Arc<Custom>>,
     pub stages: Vec<Kernel>,
+    /// Whether it is for [large](super::Large) launches.
+    pub is_large: bool,
 }
 
 impl Kernel {
@@ -220,6 +222,9 @@ pub(crate) struct Launch {
     pub custom: Option<Box<CustomLaunch>>,
     /// A kernel that a device may run instead of this launch and the next few.
     pub chain: Option<Chain>,
+    /// For a product, a launch that a device may run instead of it and the next, which is a map. The
+    /// map's operands follow the product's, and those bound to the result stand for the sums.
+    pub with_epilogue: Option<Box<Launch>>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

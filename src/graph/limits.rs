@@ -1,5 +1,6 @@
 //! What the planner knows of a device.
 
+use super::kernel::KernelKind;
 use super::{DType, WORD, shape};
 
 /// Every binding starts at a multiple of this, and every allocation is one. It is the largest
@@ -115,6 +116,30 @@ pub(crate) struct Costs {
     pub parallel_results: usize,
     /// Likewise a long scatter with fewer rows than this.
     pub parallel_rows: usize,
+    /// For a device on which large launches have kernels of their own.
+    pub large: Option<Large>,
+}
+
+/// When a launch is worth a kernel that takes longer to compile, and does more in each thread.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Large {
+    /// The fewest points, also for a product to get an [epilogue](super::kernel::Launch::with_epilogue).
+    pub points: u64,
+    /// The rows and columns of a large product's tiles, and how many it has to fill.
+    pub tile: [usize; 2],
+    pub tiles: u64,
+}
+
+impl Large {
+    pub fn covers(&self, kind: KernelKind, extents: &[usize]) -> bool {
+        let count = |axes: &[usize]| axes.iter().fold(1u64, |n, &len| n.saturating_mul(len as u64));
+        match (kind, extents) {
+            (KernelKind::Matmul, [batch @ .., m, n, _]) => {
+                count(batch) * count(&[m / self.tile[0], n / self.tile[1]]) >= self.tiles
+            }
+            _ => count(extents) >= self.points,
+        }
+    }
 }
 
 impl Costs {
@@ -125,6 +150,7 @@ impl Costs {
         bytes_per_second: 2e10,
         parallel_results: 64,
         parallel_rows: 1,
+        large: None,
     };
 
     #[cfg(any(feature = "wgpu", feature = "cuda"))]
@@ -135,6 +161,7 @@ impl Costs {
         bytes_per_second: 5e11,
         parallel_results: 512,
         parallel_rows: 1 << 16,
+        large: None,
     };
 }
 
@@ -177,8 +204,6 @@ pub(crate) struct Products {
     /// Whether the rows, the columns and the depth may each be several axes, which their strides
     /// tell apart. Sliding windows then need no copy, and a summed batch is more depth.
     pub folds_axes: bool,
-    /// Whether one can apply a map to its results before it stores them.
-    pub has_epilogue: bool,
 }
 
 #[derive(Clone, Copy, Debug)]

@@ -15,11 +15,14 @@ pub(crate) use custom::{Custom, MAX_CUSTOM_RANK, Port};
 pub use dtype::{DType, Element};
 pub use hint::Hint;
 pub use limits::Limits;
-pub(crate) use limits::{Costs, Products, Profile, TierCosts, aligned};
+pub(crate) use limits::{Costs, Large, Products, Profile, TierCosts, aligned};
 pub(crate) use op::{BinaryOp, Derivative, Op, ReduceOp, UnaryOp};
 
 /// The size of a kernel's register, and of the widest element.
 pub(crate) const WORD: u64 = 4;
+
+/// A list that is nearly always short, and then takes no allocation. Every step makes thousands.
+pub(crate) type Few<T> = smallvec::SmallVec<[T; 4]>;
 
 /// A position in [`Graph::nodes`].
 pub(crate) type NodeId = usize;
@@ -27,8 +30,8 @@ pub(crate) type NodeId = usize;
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Node {
     pub op: Op,
-    pub inputs: Vec<NodeId>,
-    pub shape: Vec<usize>,
+    pub inputs: Few<NodeId>,
+    pub shape: Few<usize>,
     pub dtype: DType,
 }
 

@@ -241,6 +241,8 @@ pub(crate) enum BinaryOp {
     Ne,
     Lt,
     Le,
+    /// Whether the first integer is in the range from zero up to the second.
+    Below,
     /// Hashes two integers into random bits.
     Mix,
 }
@@ -255,13 +257,13 @@ impl BinaryOp {
             Self::Pow => "pow",
             Self::Max => "maximum",
             Self::Min => "minimum",
-            Self::Eq | Self::Ne | Self::Lt | Self::Le => "compare",
+            Self::Eq | Self::Ne | Self::Lt | Self::Le | Self::Below => "compare",
             Self::Mix => "rand",
         }
     }
 
     pub fn is_comparison(self) -> bool {
-        matches!(self, Self::Eq | Self::Ne | Self::Lt | Self::Le)
+        matches!(self, Self::Eq | Self::Ne | Self::Lt | Self::Le | Self::Below)
     }
 }
 

@@ -53,6 +53,7 @@ pub(super) fn chain(plan: &mut Plan) {
             let chained = Kernel {
                 kind: KernelKind::Chain,
                 stages: stages.collect(),
+                is_large: false,
                 body: Arc::default(),
                 rank: 0,
                 parallel: 0,

@@ -17,7 +17,7 @@ use crate::graph::kernel::{
     Addressing, Body, Bounds, CustomLaunch, Instruction, Kernel, KernelKind, Launch, Operand,
     Region,
 };
-use crate::graph::{DType, Profile, WORD};
+use crate::graph::{DType, Large, Profile, WORD};
 
 pub(super) fn emit(layout: &Layout, profile: &Profile) -> Plan {
     let (program, lineage, tiling) = (&*layout.program, &*layout.lineage, &layout.lineage.tiling);
@@ -60,8 +60,15 @@ pub(super) fn emit(layout: &Layout, profile: &Profile) -> Plan {
     for (id, slot) in layout.timeline.slots.iter().enumerate().filter(|_| profile.scrub) {
         dead_before[slot.last + 1].push(id);
     }
-    let mut emitter =
-        Emitter { tiling, layout, pages, plan, kernels: FxHashMap::default(), checked: false };
+    let mut emitter = Emitter {
+        tiling,
+        layout,
+        pages,
+        plan,
+        kernels: FxHashMap::default(),
+        large: profile.costs.large,
+        checked: false,
+    };
     for (position, (commands, dead)) in commands.iter().zip(dead_before).enumerate() {
         let is_store = |command: &Command| matches!(*command, Command::Start(id) | Command::Wait(id) if !emitter.plan.transfers[id].is_fetch);
         let (stores, fetches) = commands.split_at(commands.partition_point(is_store));
@@ -105,6 +112,7 @@ struct Emitter<'a> {
     pages: Vec<Option<usize>>,
     plan: Plan,
     kernels: FxHashMap<Kernel, usize>,
+    large: Option<Large>,
     checked: bool,
 }
 
@@ -179,6 +187,7 @@ impl Emitter<'_> {
             operands: vec![Operand { binding: Some(0), bounds: Bounds::Inside, narrow: None }],
             custom: None,
             stages: Vec::new(),
+            is_large: false,
         });
         let access = Addressing { offset: 0, strides: vec![1], last: len as i32 - 1, gate: OPEN };
         Launch {
@@ -190,6 +199,7 @@ impl Emitter<'_> {
             accumulate: false,
             work: len as u64,
             chain: None,
+            with_epilogue: None,
             workspace: None,
             custom: None,
         }
@@ -208,6 +218,7 @@ impl Emitter<'_> {
             operands.push(Operand { binding, bounds: access.bounds, narrow });
             accesses.push(self.addressing(access, &tile.ranges, piece));
         }
+        let extents: Vec<usize> = tile.ranges.iter().map(Range::len).collect();
         // A tile keeps its operation's axes, even at length one, so that all share a kernel.
         let kernel = self.kernel_id(Kernel {
             kind: operation.kind,
@@ -217,16 +228,18 @@ impl Emitter<'_> {
             operands,
             custom: None,
             stages: Vec::new(),
+            is_large: self.large.is_some_and(|large| large.covers(operation.kind, &extents)),
         });
         Launch {
             kernel,
-            extents: tile.ranges.iter().map(Range::len).collect(),
+            extents,
             accesses,
             bindings,
             scalars: operation.scalars.clone(),
             accumulate: tile.effect == Effect::Accumulate,
             work: tile.points().saturating_mul(operation.work_per_point()),
             chain: None,
+            with_epilogue: None,
             workspace: run.workspace.map(|slot| self.slot_region(slot)),
             custom: None,
         }
@@ -259,6 +272,7 @@ impl Emitter<'_> {
                 operands,
                 custom,
                 stages: Vec::new(),
+                is_large: false,
             }),
             extents: Vec::new(),
             accesses,
@@ -267,6 +281,7 @@ impl Emitter<'_> {
             accumulate: false,
             work: part.flops(),
             chain: None,
+            with_epilogue: None,
             workspace: None,
             custom: Some(Box::new(CustomLaunch { shapes, groups: part.groups() })),
         }
@@ -296,7 +311,7 @@ impl Emitter<'_> {
 }
 
 /// The binding of a region, which all accesses to it share.
-fn bind(bindings: &mut Vec<Region>, region: Region) -> usize {
+pub(super) fn bind(bindings: &mut Vec<Region>, region: Region) -> usize {
     bindings.iter().position(|&bound| bound == region).unwrap_or_else(|| {
         bindings.push(region);
         bindings.len() - 1

@@ -11,7 +11,7 @@
 //! | [`overlap`] | stretch transfers under kernels |
 //! | [`place`] | give each piece an address |
 //! | [`emit`], [`verify`] | write the launches, and replay them independently |
-//! | [`chain`] | mark neighbouring launches that may run as one |
+//! | [`chain`], [`epilogue`] | mark neighbouring launches that may run as one |
 //!
 //! [`search`] runs the passes from `split` to `place` for a few piece sizes, and [`strategy`]
 //! runs that for a few layouts and choices of [`residency`].
@@ -19,6 +19,7 @@
 mod call;
 mod chain;
 mod emit;
+mod epilogue;
 mod evict;
 mod fuse;
 mod lineage;
@@ -191,6 +192,9 @@ pub(crate) fn plan(graph: &Graph, profile: &Profile, room: u64) -> Result<Plan, 
     })?;
     if profile.chains {
         chain::chain(&mut plan);
+    }
+    if let Some(large) = profile.costs.large.filter(|_| profile.optimize) {
+        epilogue::add_epilogues(&mut plan, &profile.limits, large.points);
     }
     Ok(plan)
 }

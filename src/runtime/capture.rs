@@ -2,15 +2,18 @@
 
 use std::sync::Arc;
 
-use rustc_hash::{FxHashMap, FxHashSet};
+use rustc_hash::{FxBuildHasher, FxHashMap, FxHashSet};
 
 use super::{Handle, Label, Node, Origin, Recipe, Residence, Value};
-use crate::graph::{self, Graph, NodeId, Op, Update};
+use crate::graph::{self, Few, Graph, NodeId, Op, Update};
 use crate::trace::{Role, Site};
 use crate::{Error, ErrorKind, Result};
 
 /// The most operators that one step may have pending.
 const MAX_PENDING_NODES: usize = 4_000_000;
+
+/// A table starts with room for this many, because growing it is much of a small step's time.
+const USUAL_NODES: usize = 400;
 
 /// Work to do in one plan.
 pub(crate) struct Request {
@@ -60,6 +63,10 @@ impl Capture {
         let pending = Pending::beneath(roots.map(|root| &***root), &request.origin)?;
 
         let mut copier = Copier { values: pending.values, ..Copier::default() };
+        copier.ids.reserve(pending.nodes);
+        copier.ids_of_values.reserve(copier.values.len());
+        copier.capture.graph.nodes.reserve(pending.nodes);
+        copier.capture.origins.reserve(pending.nodes);
         for node in pending.operators {
             copier.id_of(node);
         }
@@ -109,12 +116,14 @@ struct Pending<'a> {
     operators: Vec<&'a Node>,
     /// By node, the values at which the walk stopped.
     values: FxHashMap<u64, Arc<Value>>,
+    /// How many it met, the leaves included.
+    nodes: usize,
 }
 
 impl<'a> Pending<'a> {
     fn beneath(roots: impl Iterator<Item = &'a Node>, origin: &'a Origin) -> Result<Self> {
-        let mut pending = Self { operators: Vec::new(), values: FxHashMap::default() };
-        let mut seen = FxHashSet::default();
+        let mut pending = Self { operators: Vec::new(), values: FxHashMap::default(), nodes: 0 };
+        let mut seen = FxHashSet::with_capacity_and_hasher(USUAL_NODES, FxBuildHasher);
         let mut stack: Vec<(&Node, &Origin)> = roots.map(|root| (root, origin)).collect();
         while let Some((node, reader)) = stack.pop() {
             if !seen.insert(node.id) {
@@ -132,6 +141,7 @@ impl<'a> Pending<'a> {
             }
         }
         pending.operators.sort_unstable_by_key(|node| node.id);
+        pending.nodes = seen.len();
         Ok(pending)
     }
 
@@ -169,7 +179,7 @@ impl Copier {
             (Some(value), _) => self.source(node, value),
             (None, Recipe::Scalar(word)) => {
                 self.capture.arguments.push(*word);
-                self.push(node, Op::Scalar(self.capture.arguments.len() - 1), Vec::new())
+                self.push(node, Op::Scalar(self.capture.arguments.len() - 1), Few::new())
             }
             (None, Recipe::Op(op)) => {
                 let inputs = node.operands().iter().map(|input| self.id_of(input)).collect();
@@ -185,14 +195,14 @@ impl Copier {
         if let Some(&id) = self.ids_of_values.get(&Arc::as_ptr(&value)) {
             return id;
         }
-        let id = self.push(node, Op::Source(self.capture.sources.len()), Vec::new());
+        let id = self.push(node, Op::Source(self.capture.sources.len()), Few::new());
         self.ids_of_values.insert(Arc::as_ptr(&value), id);
         self.capture.sources.push((id, value));
         id
     }
 
-    fn push(&mut self, node: &Node, op: Op, inputs: Vec<NodeId>) -> NodeId {
-        let copy = graph::Node { op, inputs, shape: node.shape.clone(), dtype: node.dtype };
+    fn push(&mut self, node: &Node, op: Op, inputs: Few<NodeId>) -> NodeId {
+        let copy = graph::Node { op, inputs, shape: Few::from_slice(&node.shape), dtype: node.dtype };
         self.capture.graph.nodes.push(copy);
         let (id, graph) = (self.capture.origins.len(), &mut self.capture.graph);
         // Leaves are numbered out of order, and are never stored in the arena for long.

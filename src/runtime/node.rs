@@ -7,13 +7,13 @@
 
 use std::any::Any;
 use std::ops::Deref;
-use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::{AtomicIsize, AtomicU64, AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, OnceLock};
 
 use rustc_hash::FxHashSet;
 
 use super::{Device, Origin, Residence, Value};
-use crate::graph::{DType, Derivative, Hint, Op};
+use crate::graph::{DType, Derivative, Few, Hint, Op};
 use crate::lock;
 
 pub(crate) enum Recipe {
@@ -27,31 +27,26 @@ pub(crate) struct Node {
     /// Grows with each new node, so sorting by it gives the program's order.
     pub id: u64,
     pub recipe: Recipe,
-    pub inputs: Vec<Arc<Node>>,
-    pub shape: Vec<usize>,
+    pub inputs: Few<Arc<Node>>,
+    pub shape: Few<usize>,
     pub dtype: DType,
     pub origin: Origin,
     pub hint: Option<Hint>,
     /// What the layers above have attached to it.
     pub attachment: OnceLock<Box<dyn Any + Send + Sync>>,
     pub device: Device,
+    /// Signed, because two threads' changes may arrive in either order.
+    needs: AtomicIsize,
     state: Mutex<State>,
     /// How many handles point at it, and how many nodes are made from it. Only reports read these.
     pub(super) handles: AtomicUsize,
     pub(super) users: AtomicUsize,
 }
 
-#[derive(Default)]
 struct State {
-    /// Signed, because two threads' changes may arrive in either order.
-    needs: isize,
+    /// Whether it counts among the needs of its inputs.
+    needs_inputs: bool,
     value: Option<Arc<Value>>,
-}
-
-impl State {
-    fn needs_inputs(&self) -> bool {
-        self.needs > 0 && self.value.is_none()
-    }
 }
 
 impl Node {
@@ -65,7 +60,7 @@ impl Node {
 
     pub fn remember(self: &Arc<Self>, value: Arc<Value>) {
         value.add_node(self);
-        let change = self.update(|state| state.value = Some(value));
+        let change = self.settle(Some(value));
         for input in &self.inputs {
             input.add_needs(change);
         }
@@ -101,7 +96,7 @@ impl Node {
     }
 
     /// Gives up the nodes that this one keeps alive: its inputs, or the recipe of its value.
-    fn hand_over(&mut self, pending: &mut Vec<Arc<Self>>) {
+    fn hand_over(&mut self, pending: &mut Few<Arc<Self>>) {
         for input in self.distinct_inputs() {
             input.users.fetch_sub(1, Relaxed);
         }
@@ -114,22 +109,23 @@ impl Node {
         }
     }
 
-    /// Changes the state, and returns the resulting change in the needs of each input.
-    fn update(&self, change: impl FnOnce(&mut State)) -> isize {
+    /// Brings the state in line with the needs and a new value, and returns the resulting change in
+    /// the needs of each input. Whoever takes the needs across zero calls this afterwards.
+    fn settle(&self, value: Option<Arc<Value>>) -> isize {
         let mut state = lock(&self.state);
-        let before = state.needs_inputs();
-        change(&mut state);
-        if state.needs <= 0 {
-            state.value = None;
-        }
-        isize::from(state.needs_inputs()) - isize::from(before)
+        let (is_needed, before) = (self.needs.load(Relaxed) > 0, state.needs_inputs);
+        state.value = value.or(state.value.take()).filter(|_| is_needed);
+        state.needs_inputs = is_needed && state.value.is_none();
+        isize::from(state.needs_inputs) - isize::from(before)
     }
 
     fn add_needs(&self, change: isize) {
-        let mut pending = Vec::new();
+        let mut pending = Few::new();
         let mut next = Some((self, change));
         while let Some((node, change)) = next {
-            let passed_on = node.update(|state| state.needs += change);
+            let before = node.needs.fetch_add(change, Relaxed);
+            let crosses = (before > 0) != (before + change > 0) && !matches!(node.recipe, Recipe::Value(_));
+            let passed_on = if crosses { node.settle(None) } else { 0 };
             if passed_on != 0 {
                 pending.extend(node.inputs.iter().map(|input| (&**input, passed_on)));
             }
@@ -142,7 +138,7 @@ impl Node {
 impl Drop for Node {
     fn drop(&mut self) {
         self.device.shared.counts.nodes.fetch_sub(1, Relaxed);
-        let mut pending = Vec::new();
+        let mut pending = Few::new();
         self.hand_over(&mut pending);
         while let Some(input) = pending.pop() {
             if let Some(mut last_owner) = Arc::into_inner(input) {
@@ -170,14 +166,15 @@ impl Handle {
             id: NEXT_ID.fetch_add(1, Relaxed),
             recipe,
             inputs: inputs.iter().map(|input| input.0.clone()).collect(),
-            shape: shape.to_vec(),
+            shape: Few::from_slice(shape),
             dtype,
             origin: Origin::caller(),
             hint: Hint::current(),
             attachment: OnceLock::new(),
             device: device.clone(),
-            state: Mutex::default(),
-            handles: AtomicUsize::new(0),
+            needs: AtomicIsize::new(1),
+            state: Mutex::new(State { needs_inputs: true, value: None }),
+            handles: AtomicUsize::new(1),
             users: AtomicUsize::new(0),
         });
         for input in node.distinct_inputs() {
@@ -187,7 +184,8 @@ impl Handle {
             value.add_node(&node);
         }
         device.shared.node_list.add(&node);
-        Self::to(&node)
+        node.inputs.iter().for_each(|input| input.add_needs(1));
+        Self(node)
     }
 
     #[track_caller]

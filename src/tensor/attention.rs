@@ -86,7 +86,8 @@ impl Tensor {
             assert!(fits, "attention: mask {:?} does not fit scores {scores:?}", mask.shape());
         }
 
-        let (length, count) = (self.size(-2), scores.iter().fold(1, |n: usize, &m| n.saturating_mul(m)));
+        let (length, count) =
+            (self.size(-2), scores.iter().fold(1, |n: usize, &m| n.saturating_mul(m)));
         let bands = MOST_BANDS.min(length / LEAST_BAND_QUERIES).min(count / LEAST_BAND_SCORES);
         if !options.causal || bands < 2 {
             return queries.attend(&keys, &values, 0, &options);

@@ -112,7 +112,8 @@ impl Tensor {
 
         let outputs = weight.size(0);
         let windows = options.sliding.over(operator, x.shape(), axes, &weight.shape()[2..]);
-        let mut y = x.autocast_factor().correlate(&weight.autocast_factor(), &windows).autocast_result();
+        let mut y =
+            x.autocast_factor().correlate(&weight.autocast_factor(), &windows).autocast_result();
 
         if let Some(bias) = &options.bias {
             assert!(
@@ -163,10 +164,16 @@ impl Tensor {
     }
 
     /// See [`Derivative::Convolution`]: this gradient, convolved with the weight turned round.
-    pub(super) fn convolution_input_gradient(&self, x: &Self, weight: &Self, axes: &[[usize; 2]]) -> Self {
+    pub(super) fn convolution_input_gradient(
+        &self,
+        x: &Self,
+        weight: &Self,
+        axes: &[[usize; 2]],
+    ) -> Self {
         let (groups, sizes) = (groups(x, weight), &weight.shape()[2..]);
         let (outputs, channels) = (weight.size(0) / groups, weight.size(1));
-        let swapped = weight.reshape([groups, outputs, channels, sizes.iter().product()]).transpose(1, 2);
+        let swapped =
+            weight.reshape([groups, outputs, channels, sizes.iter().product()]).transpose(1, 2);
         let turned = swapped.flip(3).reshape([&[groups * channels, outputs], sizes].concat());
         let mut windows = unit_strides(axes, weight, x);
         for window in &mut windows {
@@ -176,7 +183,12 @@ impl Tensor {
     }
 
     /// See [`Derivative::Convolution`].
-    pub(super) fn convolution_weight_gradient(&self, x: &Self, weight: &Self, axes: &[[usize; 2]]) -> Self {
+    pub(super) fn convolution_weight_gradient(
+        &self,
+        x: &Self,
+        weight: &Self,
+        axes: &[[usize; 2]],
+    ) -> Self {
         let groups = groups(x, weight);
         let columns = x.columns(groups, &unit_strides(axes, weight, self));
         let rows = self.reshape([x.size(0), groups, weight.size(0) / groups, columns.size(3)]);

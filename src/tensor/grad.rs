@@ -164,8 +164,12 @@ fn input_gradient(op: &Op, position: usize, inputs: &[Tensor], y: &Tensor, g: &T
         Op::Select => inputs[0].where_cond(g.zeros_like(), g),
         Op::Alias(Derivative::Softmax { axis }) => y * (g - (g * y).sum_keepdim(axis)),
         Op::Alias(Derivative::Windows(ref steps)) => g.overlap_windows(steps, x.shape()),
-        Op::Alias(Derivative::Convolution(ref axes)) if position == 1 => g.convolution_input_gradient(x, &inputs[2], axes),
-        Op::Alias(Derivative::Convolution(ref axes)) => g.convolution_weight_gradient(&inputs[1], x, axes),
+        Op::Alias(Derivative::Convolution(ref axes)) if position == 1 => {
+            g.convolution_input_gradient(x, &inputs[2], axes)
+        }
+        Op::Alias(Derivative::Convolution(ref axes)) => {
+            g.convolution_weight_gradient(&inputs[1], x, axes)
+        }
         Op::Alias(Derivative::Identity | Derivative::Inverse { .. }) => g.clone(),
         Op::Ensure(ref message) => g.ensure(&inputs[1], message),
         Op::Transient => g.transient(),
@@ -251,7 +255,15 @@ fn binary_gradient(
         }
         (BinaryOp::Max, _) => shared_unless(x.lt(other)),
         (BinaryOp::Min, _) => shared_unless(x.gt(other)),
-        (BinaryOp::Eq | BinaryOp::Ne | BinaryOp::Lt | BinaryOp::Le | BinaryOp::Mix, _) => {
+        (
+            BinaryOp::Eq
+            | BinaryOp::Ne
+            | BinaryOp::Lt
+            | BinaryOp::Le
+            | BinaryOp::Below
+            | BinaryOp::Mix,
+            _,
+        ) => {
             unreachable!("{op:?} does not give a float")
         }
     }

@@ -45,7 +45,7 @@ pub use precision::autocast;
 pub(crate) use running::running_updates;
 pub use step::Step;
 
-use crate::graph::{DType, Op};
+use crate::graph::{DType, Few, Op};
 use crate::runtime::{Device, Handle, Origin, Recipe};
 
 /// The most elements in a tensor, far more than any memory holds. It keeps addresses in 64 bits.
@@ -136,7 +136,7 @@ impl Tensor {
         dtype: DType,
     ) -> Self {
         assert_addressable(shape);
-        let mut handles = Vec::with_capacity(inputs.len());
+        let mut handles = Few::new();
         for input in inputs {
             let other = input.device();
             assert!(other == device, "tensors of different devices meet: {device} and {other}");

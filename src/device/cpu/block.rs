@@ -15,25 +15,47 @@ macro_rules! vectorised {
     ($body:expr) => {
         $crate::device::cpu::block::ARCH.dispatch(
             #[inline(always)]
-            || $body,
+            move || $body,
         )
     };
 }
 
 pub(super) use vectorised;
 
+/// An operand's words: one for each point of a block, or one for them all.
+#[derive(Clone, Copy)]
+pub(super) enum Lanes<'a> {
+    Each(&'a [u32]),
+    All(u32),
+}
+
+/// Runs `$body` with `$at` as an iterator over the words of `$len` points.
+macro_rules! with_lanes {
+    ($lanes:ident[..$len:expr] as $at:ident => $body:expr) => {
+        match $lanes {
+            Lanes::Each(words) => {
+                let $at = words[..$len].iter().copied();
+                $body
+            }
+            Lanes::All(word) => {
+                let $at = (0..$len).map(move |_| word);
+                $body
+            }
+        }
+    };
+}
+
 macro_rules! map {
     ($out:ident, $a:ident, |$x:ident: $type:ty| $value:expr) => {
         each(
             $out,
             $a,
-            $a,
             #[inline(always)]
-            |$x: $type, _: $type| $value,
+            |$x: $type| $value,
         )
     };
     ($out:ident, $a:ident, $b:ident, |$x:ident, $y:ident: $type:ty| $value:expr) => {
-        each(
+        pairs(
             $out,
             $a,
             $b,
@@ -43,10 +65,52 @@ macro_rules! map {
     };
 }
 
+/// Applies a function of [`math`], with fused multiply-adds if the processor has them.
+macro_rules! elementary {
+    ($out:ident, $a:ident, $function:ident) => {
+        match has_fused_multiply_add() {
+            true => map!($out, $a, |x: f32| math::$function::<true>(x)),
+            false => map!($out, $a, |x: f32| math::$function::<false>(x)),
+        }
+    };
+}
+
+fn has_fused_multiply_add() -> bool {
+    cfg!(not(target_family = "wasm")) && !matches!(*ARCH, Arch::Scalar)
+}
+
 #[inline(always)]
-fn each<T: Element, R: Element>(out: &mut [u32], a: &[u32], b: &[u32], f: impl Fn(T, T) -> R) {
-    vectorised!(for ((out, &a), &b) in out.iter_mut().zip(a).zip(b) {
-        *out = f(T::from_word(a), T::from_word(b)).to_word();
+fn each<T: Element, R: Element>(out: &mut [u32], a: &[u32], f: impl Fn(T) -> R) {
+    vectorised!(for (out, &a) in out.iter_mut().zip(a) {
+        *out = f(T::from_word(a)).to_word();
+    });
+}
+
+#[inline(always)]
+fn pairs<T: Element, R: Element>(
+    out: &mut [u32],
+    a: Lanes,
+    b: Lanes,
+    f: impl Fn(T, T) -> R + Copy,
+) {
+    let f = move |a: u32, b: u32| f(T::from_word(a), T::from_word(b)).to_word();
+    vectorised!(match (a, b) {
+        (Lanes::Each(a), Lanes::Each(b)) => {
+            for ((out, &a), &b) in out.iter_mut().zip(a).zip(b) {
+                *out = f(a, b);
+            }
+        }
+        (Lanes::Each(a), Lanes::All(b)) => {
+            for (out, &a) in out.iter_mut().zip(a) {
+                *out = f(a, b);
+            }
+        }
+        (Lanes::All(a), Lanes::Each(b)) => {
+            for (out, &b) in out.iter_mut().zip(b) {
+                *out = f(a, b);
+            }
+        }
+        (Lanes::All(a), Lanes::All(b)) => out.fill(f(a, b)),
     });
 }
 
@@ -57,16 +121,17 @@ pub(super) fn unary(op: UnaryOp, dtype: DType, out: &mut [u32], a: &[u32]) {
         UnaryOp::Abs if dtype == DType::I32 => map!(out, a, |x: i32| x.wrapping_abs()),
         UnaryOp::Neg => map!(out, a, |x: f32| -x),
         UnaryOp::Abs => map!(out, a, |x: f32| x.abs()),
-        UnaryOp::Exp => map!(out, a, |x: f32| math::exp(x)),
-        UnaryOp::Log => map!(out, a, |x: f32| math::log(x)),
-        UnaryOp::Log1p => map!(out, a, |x: f32| math::log1p(x)),
+        UnaryOp::Exp => elementary!(out, a, exp),
+        UnaryOp::Log if are_positive_and_normal(a) => elementary!(out, a, log_of_normal),
+        UnaryOp::Log => elementary!(out, a, log),
+        UnaryOp::Log1p => elementary!(out, a, log1p),
         UnaryOp::Sqrt => map!(out, a, |x: f32| x.sqrt()),
         UnaryOp::Rsqrt => map!(out, a, |x: f32| 1.0 / x.sqrt()),
-        UnaryOp::Tanh => map!(out, a, |x: f32| math::tanh(x)),
-        UnaryOp::Sigmoid => map!(out, a, |x: f32| math::sigmoid(x)),
+        UnaryOp::Tanh => elementary!(out, a, tanh),
+        UnaryOp::Sigmoid => elementary!(out, a, sigmoid),
         UnaryOp::Sin => map!(out, a, |x: f32| x.sin()),
         UnaryOp::Cos => map!(out, a, |x: f32| x.cos()),
-        UnaryOp::Erf => map!(out, a, |x: f32| math::erf(x)),
+        UnaryOp::Erf => elementary!(out, a, erf),
         UnaryOp::Floor => map!(out, a, |x: f32| x.floor()),
         UnaryOp::IsNan => map!(out, a, |x: f32| x.is_nan()),
         UnaryOp::ToFloat => map!(out, a, |x: i32| x as f32),
@@ -76,6 +141,12 @@ pub(super) fn unary(op: UnaryOp, dtype: DType, out: &mut [u32], a: &[u32]) {
         UnaryOp::Widen => out.copy_from_slice(a),
         UnaryOp::Uniform => map!(out, a, |x: i32| ((x >> 8) & 0xff_ffff) as f32 / (1 << 24) as f32),
     }
+}
+
+fn are_positive_and_normal(floats: &[u32]) -> bool {
+    let [least, infinity] = [f32::MIN_POSITIVE, f32::INFINITY].map(f32::to_bits);
+    vectorised!(floats.iter().fold(0, |most, word| word.wrapping_sub(least).max(most)))
+        < infinity - least
 }
 
 #[inline(always)]
@@ -89,7 +160,7 @@ fn lesser(x: f32, y: f32) -> f32 {
 }
 
 /// `dtype` is the operands'.
-pub(super) fn binary(op: BinaryOp, dtype: DType, out: &mut [u32], a: &[u32], b: &[u32]) {
+pub(super) fn binary(op: BinaryOp, dtype: DType, out: &mut [u32], a: Lanes, b: Lanes) {
     match (op, dtype == DType::F32) {
         (BinaryOp::Add, true) => map!(out, a, b, |x, y: f32| x + y),
         (BinaryOp::Sub, true) => map!(out, a, b, |x, y: f32| x - y),
@@ -111,14 +182,25 @@ pub(super) fn binary(op: BinaryOp, dtype: DType, out: &mut [u32], a: &[u32], b: 
         (BinaryOp::Ne, false) => map!(out, a, b, |x, y: i32| x != y),
         (BinaryOp::Lt, false) => map!(out, a, b, |x, y: i32| x < y),
         (BinaryOp::Le, false) => map!(out, a, b, |x, y: i32| x <= y),
+        (BinaryOp::Below, _) => map!(out, a, b, |x, y: i32| x.cast_unsigned() < y.cast_unsigned()),
         (BinaryOp::Mix, _) => map!(out, a, b, |x, y: i32| math::mix(x as u32, y as u32) as i32),
     }
 }
 
-pub(super) fn select(out: &mut [u32], condition: &[u32], a: &[u32], b: &[u32]) {
-    vectorised!(for (((out, &condition), &a), &b) in out.iter_mut().zip(condition).zip(a).zip(b) {
-        *out = if condition != 0 { a } else { b };
-    });
+pub(super) fn select(out: &mut [u32], conditions: &[u32], a: Lanes, b: Lanes) {
+    let len = out.len();
+    with_lanes!(a[..len] as a => with_lanes!(b[..len] as b => {
+        vectorised!(for (((out, &condition), a), b) in out.iter_mut().zip(conditions).zip(a).zip(b) {
+            *out = if condition != 0 { a } else { b };
+        });
+    }));
+}
+
+pub(super) fn copy(out: &mut [u32], from: Lanes) {
+    match from {
+        Lanes::Each(words) => out.copy_from_slice(words),
+        Lanes::All(word) => fill(out, word),
+    }
 }
 
 pub(super) fn fill(out: &mut [u32], word: u32) {
@@ -132,11 +214,6 @@ pub(super) fn count(out: &mut [u32], width: usize, first: i32, spacing: Spacing)
             *out = start.wrapping_add(spacing.step.wrapping_mul(lane)).cast_unsigned();
         }
     });
-}
-
-/// Adds a number to each of `offsets`.
-pub(super) fn shift(out: &mut [u32], offsets: &[u32], by: i32) {
-    map!(out, offsets, |offset: i32| offset.wrapping_add(by));
 }
 
 /// Calls `$function` with the operation of a reduction, on words, as its last argument.

@@ -2,14 +2,16 @@
 
 use std::ops::Range;
 
+use super::prefetch::LINE;
 use super::strided::Spacing;
+use crate::graph::Few;
 use crate::graph::kernel::{Kernel, KernelKind, Launch};
 
 /// The most points in a block.
 const BLOCK: usize = 512;
 
-/// Threads share out a row in multiples of this, so that no two write one cache line.
-const LINE: usize = 16;
+/// A list with an entry for each access of a kernel.
+pub(super) type PerAccess<T> = smallvec::SmallVec<[T; 8]>;
 
 /// One side of a block.
 #[derive(Clone, Copy)]
@@ -55,7 +57,8 @@ impl Blocking {
             let downs = others.filter_map(move |axis| side(axis, BLOCK / across.points));
             downs.map(Some).chain([None]).map(move |down| Self { down, across: Some(across) })
         });
-        let costed = candidates.map(|blocking| (blocking.cycles_per_point(kernel, launch), blocking));
+        let costed =
+            candidates.map(|blocking| (blocking.cycles_per_point(kernel, launch), blocking));
         costed.min_by(|a, b| a.0.total_cmp(&b.0)).map_or_else(Self::default, |(_, best)| best)
     }
 
@@ -74,7 +77,9 @@ impl Blocking {
             let rows = match spacing.jump.unsigned_abs() as usize {
                 _ if spacing.is_even(span) => 0.0,
                 // Rows that are far apart each begin with a miss in the cache.
-                jump if jump > 4 * span.width.max(LINE) && operand.binding.is_some() => 0.1 + 3.0 * per_row,
+                jump if jump > 4 * span.width.max(LINE) && operand.binding.is_some() => {
+                    0.1 + 3.0 * per_row
+                }
                 _ => 0.1 + per_row,
             };
             moving + rows
@@ -122,7 +127,9 @@ impl Blocking {
         match [self.down, self.across].map(|side| side.is_some_and(|side| side.is_serial)) {
             [false, false] => (span, spacing),
             [true, false] => (Span { rows: 1, ..span }, spacing),
-            [false, true] => (Span { rows: 1, width: span.rows }, Spacing { step: spacing.jump, jump: 0 }),
+            [false, true] => {
+                (Span { rows: 1, width: span.rows }, Spacing { step: spacing.jump, jump: 0 })
+            }
             [true, true] => (Span::POINT, spacing),
         }
     }
@@ -131,8 +138,8 @@ impl Blocking {
 /// Steps through some axes of a nest a block at a time, and keeps every access's address up to date.
 #[derive(Clone)]
 pub(super) struct Odometer {
-    wheels: Vec<Wheel>,
-    pub addresses: Vec<i32>,
+    wheels: Few<Wheel>,
+    pub addresses: PerAccess<i32>,
 }
 
 #[derive(Clone)]
@@ -140,7 +147,7 @@ struct Wheel {
     steps: usize,
     position: usize,
     /// For each access, how far one step moves it.
-    strides: Vec<i32>,
+    strides: PerAccess<i32>,
     /// Which side of the blocks it is, if any, their points along it, and those of the last one.
     side: Option<(usize, [usize; 2])>,
 }
@@ -157,7 +164,8 @@ impl Odometer {
             }
         };
         let sides = [blocking.down, blocking.across];
-        let plain = axes.clone().filter(|&axis| sides.iter().flatten().all(|side| side.axis != axis));
+        let plain =
+            axes.clone().filter(|&axis| sides.iter().flatten().all(|side| side.axis != axis));
         let blocked = sides.iter().enumerate().filter_map(|(number, side)| {
             let side = side.filter(|side| axes.contains(&side.axis))?;
             Some(wheel(side.axis, Some(number), side.points))
@@ -172,11 +180,17 @@ impl Odometer {
         self.wheels.iter().map(|wheel| wheel.steps).product()
     }
 
+    /// How far each access usually moves from one block to the next, if there is a next.
+    pub fn usual_distances(&self) -> Option<&[i32]> {
+        self.wheels.iter().rfind(|wheel| wheel.steps > 1).map(|wheel| &wheel.strides[..])
+    }
+
     /// `span`, with the current block's points along those of its sides that are among these axes.
     pub fn fit(&self, mut span: Span) -> Span {
         for wheel in self.wheels.iter().rev().take(2) {
             if let Some((side, points)) = wheel.side {
-                *[&mut span.rows, &mut span.width][side] = points[usize::from(wheel.position + 1 == wheel.steps)];
+                *[&mut span.rows, &mut span.width][side] =
+                    points[usize::from(wheel.position + 1 == wheel.steps)];
             }
         }
         span

@@ -12,8 +12,9 @@ pub(super) struct Guard {
     pub side: usize,
 }
 
-/// Each register's guard, if it has one. The condition comes before it.
-pub(super) fn guards(kernel: &Kernel) -> Vec<Option<Guard>> {
+/// Each register's guard, if it has one. The condition comes before it. A register that does not
+/// vary within a block costs too little to have one.
+pub(super) fn guards(kernel: &Kernel, varies: &[bool]) -> Vec<Option<Guard>> {
     let body = &kernel.body;
     // The outer `None` is for a register whose users are yet to come.
     let mut guards: Vec<Option<Option<Guard>>> = vec![None; body.instructions.len()];
@@ -23,7 +24,9 @@ pub(super) fn guards(kernel: &Kernel) -> Vec<Option<Guard>> {
     for (register, &(instruction, _)) in body.instructions.iter().enumerate().rev() {
         // A gate decides which launch a point belongs to, whether or not its value is used.
         let is_gate = matches!(instruction, Instruction::Load { access, .. } if kernel.operands[access].bounds == Bounds::Gated);
-        let own = guards[register].flatten().filter(|guard| guard.condition < register && !is_gate);
+        let own = guards[register]
+            .flatten()
+            .filter(|guard| guard.condition < register && varies[register] && !is_gate);
         guards[register] = Some(own);
         for (position, operand) in instruction.operands().enumerate() {
             let wanted = match instruction {
@@ -32,7 +35,8 @@ pub(super) fn guards(kernel: &Kernel) -> Vec<Option<Guard>> {
                 }
                 _ => own,
             };
-            guards[operand] = Some(wanted.filter(|_| guards[operand].is_none_or(|other| other == wanted)));
+            guards[operand] =
+                Some(wanted.filter(|_| guards[operand].is_none_or(|other| other == wanted)));
         }
     }
     guards.into_iter().map(Option::flatten).collect()
@@ -42,7 +46,8 @@ pub(super) fn guards(kernel: &Kernel) -> Vec<Option<Guard>> {
 pub(super) fn sides_taken(conditions: &[u32]) -> [bool; 2] {
     let mut taken = [false; 2];
     for part in conditions.chunks(64) {
-        let trues: u32 = super::block::vectorised!(part.iter().map(|&word| u32::from(word != 0)).sum());
+        let trues: u32 =
+            super::block::vectorised!(part.iter().map(|&word| u32::from(word != 0)).sum());
         taken = [taken[0] | (trues < part.len() as u32), taken[1] | (trues > 0)];
         if taken == [true; 2] {
             break;

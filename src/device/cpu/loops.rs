@@ -9,9 +9,11 @@ use rayon::prelude::*;
 
 use super::block;
 use super::blocking::{Blocking, Odometer, Span};
-use super::expression::{Block, Evaluator, Expression};
+use super::evaluator::{Block, Evaluator};
+use super::expression::Expression;
 use super::memory::Words;
 use super::narrow::Narrow;
+use super::prefetch::Prefetcher;
 use super::strided::Spacing;
 use super::totals::Totals;
 use crate::graph::kernel::{Kernel, KernelKind, Launch, RESULT};
@@ -23,7 +25,8 @@ pub(super) const WORK_PER_TASK: u64 = 1 << 18;
 /// # Safety
 /// The launch must have passed the verifier, and nothing else may use its bindings meanwhile.
 pub(super) unsafe fn run(kernel: &Kernel, launch: &Launch, bindings: &[Words], arguments: &[u32]) {
-    let (threads, worthwhile) = (rayon::current_num_threads(), (launch.work / WORK_PER_TASK) as usize);
+    let (threads, worthwhile) =
+        (rayon::current_num_threads(), (launch.work / WORK_PER_TASK) as usize);
     let mut blocking = Blocking::choose(kernel, launch);
     if worthwhile > 1 {
         blocking.share_out(kernel, launch, threads.min(worthwhile));
@@ -31,7 +34,18 @@ pub(super) unsafe fn run(kernel: &Kernel, launch: &Launch, bindings: &[Words], a
     let expression = Expression::new(kernel, launch, bindings, arguments, blocking);
     let results = Odometer::new(launch, 0..kernel.parallel, blocking);
     let terms = Odometer::new(launch, kernel.parallel..kernel.rank, blocking);
-    let nest = Nest { kernel, launch, blocking, expression: &expression, memory: bindings[RESULT] };
+    let distances =
+        terms.usual_distances().or(results.usual_distances()).filter(|_| worthwhile > 1);
+    let prefetcher =
+        distances.map_or_else(Prefetcher::default, |next| Prefetcher::new(&expression, next));
+    let nest = Nest {
+        kernel,
+        launch,
+        blocking,
+        expression: &expression,
+        prefetcher,
+        memory: bindings[RESULT],
+    };
 
     let count = results.count();
     let tasks = worthwhile.clamp(1, (4 * threads).min(count));
@@ -48,6 +62,7 @@ struct Nest<'a> {
     launch: &'a Launch,
     blocking: Blocking,
     expression: &'a Expression<'a>,
+    prefetcher: Prefetcher,
     /// The result's binding.
     memory: Words<'a>,
 }
@@ -60,22 +75,28 @@ impl Nest<'_> {
         let dtype = self.kernel.body.dtype(self.kernel.body.value);
         let (whole, spacing) = (self.blocking.whole(), self.expression.spacings[RESULT]);
         let mut totals = match self.kernel.kind {
-            KernelKind::Reduce(op) => {
-                Some(Totals::new(op, dtype, self.blocking, self.blocking.results(whole, spacing).0.len()))
-            }
+            KernelKind::Reduce(op) => Some(Totals::new(
+                op,
+                dtype,
+                self.blocking,
+                self.blocking.results(whole, spacing).0.len(),
+            )),
             _ => None,
         };
         let term_count = terms.count();
         results.advance(steps.start);
         for _ in steps {
-            terms.addresses.clone_from(&results.addresses);
+            terms.addresses.copy_from_slice(&results.addresses);
             let span = results.fit(whole);
             for _ in 0..term_count {
                 let (address, span) = (terms.addresses[RESULT], terms.fit(span));
                 // SAFETY: the only input that this task writes is the result of a map in place,
                 // which the evaluator copies before it is stored.
                 unsafe {
-                    match (evaluator.evaluate(&terms.addresses, span), &mut totals) {
+                    match (
+                        evaluator.evaluate(&terms.addresses, span, &self.prefetcher),
+                        &mut totals,
+                    ) {
                         (None, _) => {}
                         (Some(block), Some(totals)) => totals.add(&block, span),
                         (Some(block), None) if self.kernel.kind == KernelKind::Map => {
@@ -87,13 +108,17 @@ impl Nest<'_> {
                 terms.advance(1);
             }
             if let Some(totals) = &mut totals {
-                let (first, (span, spacing)) = (results.addresses[RESULT], self.blocking.results(span, spacing));
+                let (first, (span, spacing)) =
+                    (results.addresses[RESULT], self.blocking.results(span, spacing));
                 // SAFETY: these results are this task's.
                 unsafe {
                     if self.launch.accumulate {
-                        totals.add_earlier(span.len(), |words| self.memory.load(first, spacing, span, words));
+                        totals.add_earlier(span.len(), |words| {
+                            self.memory.load(first, spacing, span, words)
+                        });
                     }
-                    totals.finish(span.len(), |words| self.store(first, spacing, span, words, None));
+                    totals
+                        .finish(span.len(), |words| self.store(first, spacing, span, words, None));
                 }
             }
             results.advance(1);
@@ -102,14 +127,24 @@ impl Nest<'_> {
 
     /// # Safety
     /// Nothing else may use the words written.
-    unsafe fn store(&self, first: i32, spacing: Spacing, span: Span, words: &[u32], live: Option<&[u32]>) {
-        let narrow = self.kernel.operands[RESULT].narrow.map(|dtype| Narrow { memory: self.memory, dtype });
+    unsafe fn store(
+        &self,
+        first: i32,
+        spacing: Spacing,
+        span: Span,
+        words: &[u32],
+        live: Option<&[u32]>,
+    ) {
+        let narrow =
+            self.kernel.operands[RESULT].narrow.map(|dtype| Narrow { memory: self.memory, dtype });
         // SAFETY: passed on to the caller.
         unsafe {
             match (live, narrow) {
                 (None, None) => self.memory.store(first, spacing, span, words),
                 (None, Some(narrow)) => {
-                    for (start, row) in spacing.rows(first).zip(words.chunks(spacing.joined(span).width)) {
+                    for (start, row) in
+                        spacing.rows(first).zip(words.chunks(spacing.joined(span).width))
+                    {
                         narrow.store(start, spacing.step, row);
                     }
                 }
@@ -136,7 +171,7 @@ impl Nest<'_> {
                 .wrapping_add_unsigned(block.displacements.map_or(0, |moves| moves[lane]))
         };
         let len = block.values.len();
-        let together = self.kernel.body.displacement.is_none_or(|r| self.expression.is_steady(r));
+        let together = block.displacements.is_none() || self.expression.spread[1].is_some();
         if together && step == 1 && block.live.is_none() {
             let (low, high) = (address(0), address(len - 1));
             if high < open_from || low > open_to {
@@ -161,4 +196,3 @@ impl Nest<'_> {
         }
     }
 }
-

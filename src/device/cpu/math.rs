@@ -1,8 +1,8 @@
 //! Elementary functions without branches or calls, so that loops over them become SIMD.
 //!
-//! They use no fused multiply-add, so every instruction set gives the same bits.
+//! `FUSED` says whether the processor has a fused multiply-add. Without one it would be a slow call.
 
-use std::f32::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI, LOG2_E};
+use std::f32::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI, LN_2, LOG2_E};
 
 /// ln 2 in two parts. The first has so few bits that its product with an exponent is exact.
 const LN_2_HIGH: f32 = 0.693_359_4;
@@ -11,55 +11,66 @@ const LN_2_LOW: f32 = -2.121_944_4e-4;
 /// Adding this leaves a float's nearest integer in its low bits.
 const ROUNDER: f32 = (3 << 22) as f32;
 
-/// `coefficients[0] + coefficients[1] x + …`
+/// `a b + c`
 #[inline(always)]
-fn polynomial<const N: usize>(x: f32, coefficients: [f32; N]) -> f32 {
-    let mut sum = coefficients[N - 1];
-    let mut next = N - 1;
-    while next > 0 {
-        next -= 1;
-        sum = sum * x + coefficients[next];
-    }
-    sum
+fn multiply_add<const FUSED: bool>(a: f32, b: f32, c: f32) -> f32 {
+    if FUSED { a.mul_add(b, c) } else { a * b + c }
 }
 
+/// `coefficients[0] + coefficients[1] x + …`, as two chains that do not wait for each other.
 #[inline(always)]
-fn power_of_two(exponent: i32) -> f32 {
-    f32::from_bits((exponent.wrapping_add(127) << 23).cast_unsigned())
+fn polynomial<const FUSED: bool, const N: usize>(x: f32, coefficients: [f32; N]) -> f32 {
+    let (square, mut next) = (x * x, N - 2);
+    let (mut higher, mut lower) = (coefficients[N - 1], coefficients[N - 2]);
+    while next > 0 {
+        next -= 1;
+        (higher, lower) = (lower, multiply_add::<FUSED>(higher, square, coefficients[next]));
+    }
+    multiply_add::<FUSED>(higher, x, lower)
 }
 
 /// Results that would be subnormal are zero, as on GPUs. Some processors crawl on them.
 #[inline(always)]
-pub(super) fn exp(x: f32) -> f32 {
+pub(super) fn exp<const FUSED: bool>(x: f32) -> f32 {
     const LOWEST: f32 = -87.33;
-    let clamped = x.clamp(LOWEST, 89.0);
-    let shifted = clamped * LOG2_E + ROUNDER;
-    let exponent = shifted.to_bits().wrapping_sub(ROUNDER.to_bits()).cast_signed();
+    const OVERFLOWS: f32 = 88.722_84;
+    let shifted = multiply_add::<FUSED>(x, LOG2_E, ROUNDER);
     let whole = shifted - ROUNDER;
-    let rest = clamped - whole * LN_2_HIGH - whole * LN_2_LOW;
+    let rest = multiply_add::<FUSED>(whole, -LN_2_LOW, multiply_add::<FUSED>(whole, -LN_2_HIGH, x));
     let taylor = [1.0, 1.0, 0.5, 1.0 / 6.0, 1.0 / 24.0, 1.0 / 120.0, 1.0 / 720.0, 1.0 / 5040.0];
-    // In two factors, because 2¹²⁸ is not a float.
-    let half = exponent >> 1;
-    let value = polynomial(rest, taylor) * power_of_two(half) * power_of_two(exponent - half);
+    // The low bits of `shifted` are the power of two, which goes straight into the exponent.
+    let factor = polynomial::<FUSED, _>(rest, taylor).to_bits();
+    let value = f32::from_bits(factor.wrapping_add(shifted.to_bits() << 23));
+    let value = if x < OVERFLOWS { value } else { x * f32::INFINITY };
     if x < LOWEST { 0.0 } else { value }
 }
 
-/// `ln((1 + s) / (1 - s))` for `|s|` up to 0.172.
+/// `ln((1 + s) / (1 - s)) / s` for `|s|` up to 0.172.
 #[inline(always)]
-fn log_of_ratio(s: f32) -> f32 {
-    s * polynomial(s * s, [2.0, 2.0 / 3.0, 2.0 / 5.0, 2.0 / 7.0, 2.0 / 9.0])
+fn log_of_ratio<const FUSED: bool>(s: f32) -> f32 {
+    polynomial::<FUSED, _>(s * s, [2.0, 2.0 / 3.0, 2.0 / 5.0, 2.0 / 7.0, 2.0 / 9.0])
+}
+
+/// `ln(x / 2^scale)` for an `x` that is positive and normal.
+#[inline(always)]
+fn scaled_log<const FUSED: bool>(x: f32, scale: i32) -> f32 {
+    // Split into a power of two and a factor between √½ and √2.
+    let exponent = x.to_bits().wrapping_sub(FRAC_1_SQRT_2.to_bits()).cast_signed() >> 23;
+    let factor = f32::from_bits(x.to_bits().wrapping_sub((exponent << 23).cast_unsigned()));
+    let s = (factor - 1.0) / (factor + 1.0);
+    multiply_add::<FUSED>(s, log_of_ratio::<FUSED>(s), (exponent - scale) as f32 * LN_2)
+}
+
+/// The same bits as [`log`] for an `x` that is positive and normal, in half the time.
+#[inline(always)]
+pub(super) fn log_of_normal<const FUSED: bool>(x: f32) -> f32 {
+    scaled_log::<FUSED>(x, 0)
 }
 
 #[inline(always)]
-pub(super) fn log(x: f32) -> f32 {
-    let subnormal = x < f32::MIN_POSITIVE;
-    let normal = if subnormal { x * (1 << 23) as f32 } else { x };
-    // Split into a power of two and a factor between √½ and √2.
-    let exponent = normal.to_bits().wrapping_sub(FRAC_1_SQRT_2.to_bits()).cast_signed() >> 23;
-    let factor = f32::from_bits(normal.to_bits().wrapping_sub((exponent << 23).cast_unsigned()));
-    let whole = (exponent - if subnormal { 23 } else { 0 }) as f32;
-    let value =
-        log_of_ratio((factor - 1.0) / (factor + 1.0)) + whole * LN_2_LOW + whole * LN_2_HIGH;
+pub(super) fn log<const FUSED: bool>(x: f32) -> f32 {
+    let (normal, scale) = if x < f32::MIN_POSITIVE { (x * (1 << 23) as f32, 23) } else { (x, 0) };
+    let value = scaled_log::<FUSED>(normal, scale);
     let at_the_edges = if x == 0.0 {
         f32::NEG_INFINITY
     } else if x < 0.0 {
@@ -71,32 +82,33 @@ pub(super) fn log(x: f32) -> f32 {
 }
 
 #[inline(always)]
-pub(super) fn log1p(x: f32) -> f32 {
-    let (near_zero, elsewhere) = (log_of_ratio(x / (2.0 + x)), log(1.0 + x));
+pub(super) fn log1p<const FUSED: bool>(x: f32) -> f32 {
+    let s = x / (2.0 + x);
+    let (near_zero, elsewhere) = (s * log_of_ratio::<FUSED>(s), log::<FUSED>(1.0 + x));
     if x.abs() < 0.25 { near_zero } else { elsewhere }
 }
 
 #[inline(always)]
-pub(super) fn tanh(x: f32) -> f32 {
+pub(super) fn tanh<const FUSED: bool>(x: f32) -> f32 {
     let taylor = [1.0, -1.0 / 3.0, 2.0 / 15.0, -17.0 / 315.0, 62.0 / 2835.0];
-    let near_zero = x * polynomial(x * x, taylor);
-    let elsewhere = (1.0 - 2.0 / (exp(2.0 * x.abs()) + 1.0)).copysign(x);
+    let near_zero = x * polynomial::<FUSED, _>(x * x, taylor);
+    let elsewhere = (1.0 - 2.0 / (exp::<FUSED>(2.0 * x.abs()) + 1.0)).copysign(x);
     if x.abs() < 0.3 { near_zero } else { elsewhere }
 }
 
 #[inline(always)]
-pub(super) fn sigmoid(x: f32) -> f32 {
-    1.0 / (1.0 + exp(-x))
+pub(super) fn sigmoid<const FUSED: bool>(x: f32) -> f32 {
+    1.0 / (1.0 + exp::<FUSED>(-x))
 }
 
 #[inline(always)]
-pub(super) fn erf(x: f32) -> f32 {
+pub(super) fn erf<const FUSED: bool>(x: f32) -> f32 {
     let taylor = [1.0, -1.0 / 3.0, 1.0 / 10.0, -1.0 / 42.0, 1.0 / 216.0, -1.0 / 1320.0];
-    let near_zero = FRAC_2_SQRT_PI * x * polynomial(x * x, taylor);
+    let near_zero = FRAC_2_SQRT_PI * x * polynomial::<FUSED, _>(x * x, taylor);
     // Abramowitz and Stegun, formula 7.1.26.
     let t = 1.0 / (1.0 + 0.327_591_1 * x.abs());
     let fit = [0.254_829_6, -0.284_496_72, 1.421_413_8, -1.453_152_1, 1.061_405_4];
-    let elsewhere = (1.0 - t * polynomial(t, fit) * exp(-x * x)).copysign(x);
+    let elsewhere = (1.0 - t * polynomial::<FUSED, _>(t, fit) * exp::<FUSED>(-x * x)).copysign(x);
     if x.abs() < 0.5 { near_zero } else { elsewhere }
 }
 
@@ -123,7 +135,8 @@ mod tests {
 
     /// Every 4,099th float, which covers all exponents, both signs and the NaNs.
     fn assert_matches(name: &str, ours: fn(f32) -> f32, exact: fn(f64) -> f64) {
-        let edges = [0.0, -0.0, 1.0, -1.0, f32::INFINITY, f32::NEG_INFINITY];
+        let edges =
+            [0.0, -0.0, 1.0, -1.0, f32::INFINITY, f32::NEG_INFINITY, 88.722_83, 88.722_84, -87.33];
         for x in (0..=u32::MAX).step_by(4099).map(f32::from_bits).chain(edges) {
             let (got, want) = (ours(x), exact(x.into()) as f32);
             let close = (got - want).abs() <= 6e-7 * want.abs() + 2.0 * f32::MIN_POSITIVE;
@@ -133,12 +146,17 @@ mod tests {
         }
     }
 
+    fn assert_all_match<const FUSED: bool>() {
+        assert_matches("exp", exp::<FUSED>, f64::exp);
+        assert_matches("log", log::<FUSED>, f64::ln);
+        assert_matches("log1p", log1p::<FUSED>, f64::ln_1p);
+        assert_matches("tanh", tanh::<FUSED>, f64::tanh);
+        assert_matches("sigmoid", sigmoid::<FUSED>, |x| 1.0 / (1.0 + (-x).exp()));
+    }
+
     #[test]
     fn functions_are_within_a_few_ulps_everywhere() {
-        assert_matches("exp", exp, f64::exp);
-        assert_matches("log", log, f64::ln);
-        assert_matches("log1p", log1p, f64::ln_1p);
-        assert_matches("tanh", tanh, f64::tanh);
-        assert_matches("sigmoid", sigmoid, |x| 1.0 / (1.0 + (-x).exp()));
+        assert_all_match::<true>();
+        assert_all_match::<false>();
     }
 }

@@ -1,6 +1,6 @@
 //! Host memory that several threads write disjoint parts of.
 
-use std::alloc::{Layout, alloc_zeroed, dealloc};
+use std::alloc::{Layout, alloc, dealloc};
 use std::marker::PhantomData;
 use std::ptr::NonNull;
 
@@ -28,13 +28,31 @@ impl Allocation {
         let size = usize::try_from(bytes.max(1).next_multiple_of(WORD)).map_err(|_| failed())?;
         let layout = Layout::from_size_align(size, CACHE_LINE).map_err(|_| failed())?;
         // SAFETY: the layout's size is not zero.
-        let start = NonNull::new(unsafe { alloc_zeroed(layout) }).ok_or_else(failed)?;
+        let start = NonNull::new(unsafe { alloc(layout) }).ok_or_else(failed)?;
+        #[cfg(target_os = "linux")]
+        prefer_huge_pages(start.as_ptr(), size);
+        // SAFETY: these bytes have just been allocated.
+        unsafe { start.write_bytes(0, size) };
         Ok(Self { start: start.cast(), layout })
     }
 
     pub(super) fn words(&self) -> Words<'_> {
         let len = self.layout.size() / size_of::<u32>();
         Words { start: self.start.as_ptr(), len, owner: PhantomData }
+    }
+}
+
+/// Huge pages spare large kernels most misses in the TLB. Only those wholly inside the allocation
+/// are asked for, so the process holds no byte more.
+#[cfg(target_os = "linux")]
+fn prefer_huge_pages(start: *mut u8, size: usize) {
+    const HUGE_PAGE: usize = 2 << 20;
+    let before = start.align_offset(HUGE_PAGE);
+    let inside = size.saturating_sub(before) / HUGE_PAGE * HUGE_PAGE;
+    if inside > 0 {
+        let advice = rustix::mm::Advice::LinuxHugepage;
+        // SAFETY: the range is the caller's own, and this advice changes no contents.
+        _ = unsafe { rustix::mm::madvise(start.add(before).cast(), inside, advice) };
     }
 }
 

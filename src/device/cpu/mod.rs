@@ -4,6 +4,7 @@ mod block;
 mod blocking;
 mod branches;
 mod custom;
+mod evaluator;
 mod expression;
 mod loops;
 mod math;
@@ -11,6 +12,7 @@ mod matmul;
 mod memory;
 mod mover;
 mod narrow;
+mod prefetch;
 mod strided;
 mod totals;
 

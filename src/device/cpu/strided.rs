@@ -73,7 +73,8 @@ impl Words<'_> {
     /// # Safety
     /// Nothing may write the block's words meanwhile.
     pub unsafe fn load(self, first: i32, spacing: Spacing, span: Span, words: &mut [u32]) {
-        let (memory, Span { width, .. }) = (self.around(first, spacing, span), spacing.joined(span));
+        let (memory, Span { width, .. }) =
+            (self.around(first, spacing, span), spacing.joined(span));
         let starts = spacing.rows(first).map(|start| memory.wrapping_offset(start as isize));
         let rows = starts.zip(words[..span.len()].chunks_exact_mut(width));
         // SAFETY: the block is inside, and the caller rules out writers.
@@ -83,7 +84,9 @@ impl Words<'_> {
                     let words = [*from; N];
                     in_moves::<N>(width, |at| *row.as_mut_ptr().add(at).cast() = words);
                 }),
-                1 => by_rows!(width, rows, |(from, row), N| copy::<N>(from, row.as_mut_ptr(), width)),
+                1 => {
+                    by_rows!(width, rows, |(from, row), N| copy::<N>(from, row.as_mut_ptr(), width))
+                }
                 2 => vectorised!(for (from, row) in rows {
                     gather(from, 2, row);
                 }),
@@ -95,7 +98,8 @@ impl Words<'_> {
     /// # Safety
     /// Nothing else may touch the block's words meanwhile, and `words` is not among them.
     pub unsafe fn store(self, first: i32, spacing: Spacing, span: Span, words: &[u32]) {
-        let (memory, Span { width, .. }) = (self.around(first, spacing, span), spacing.joined(span));
+        let (memory, Span { width, .. }) =
+            (self.around(first, spacing, span), spacing.joined(span));
         let starts = spacing.rows(first).map(|start| memory.wrapping_offset(start as isize));
         let rows = starts.zip(words[..span.len()].chunks_exact(width));
         // SAFETY: the block is inside, and the caller rules out other users.

@@ -2,7 +2,7 @@
 
 use super::block;
 use super::blocking::{Blocking, Span};
-use super::expression::Block;
+use super::evaluator::Block;
 use crate::graph::{BinaryOp, DType, ReduceOp};
 
 /// A running sum is set aside after this many terms, so that it never dwarfs the next one.
@@ -30,7 +30,8 @@ impl Totals {
             op: op.combiner(),
             dtype,
             identity,
-            is_serial: [blocking.down, blocking.across].map(|side| side.is_some_and(|s| s.is_serial)),
+            is_serial: [blocking.down, blocking.across]
+                .map(|side| side.is_some_and(|s| s.is_serial)),
             recent: vec![identity; results],
             older: vec![identity; results],
             masked: Vec::new(),
@@ -48,14 +49,17 @@ impl Totals {
         }
         let mut values = block.values;
         if let Some(live) = block.live {
-            let masked = values.iter().zip(live).map(|(&v, &live)| if live != 0 { v } else { identity });
+            let masked =
+                values.iter().zip(live).map(|(&v, &live)| if live != 0 { v } else { identity });
             self.masked.splice(.., masked);
             values = &self.masked;
         }
         match self.is_serial {
             [false, false] => block::accumulate(op, dtype, &mut self.recent[..span.len()], values),
             [true, false] => block::accumulate(op, dtype, &mut self.recent[..span.width], values),
-            [false, true] => block::fold(op, dtype, identity, &mut self.recent[..span.rows], values),
+            [false, true] => {
+                block::fold(op, dtype, identity, &mut self.recent[..span.rows], values)
+            }
             [true, true] => block::fold(op, dtype, identity, &mut self.recent[..1], values),
         }
         self.terms += if self.is_serial == [true, false] { span.rows } else { 1 };

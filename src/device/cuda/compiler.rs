@@ -12,21 +12,25 @@ use super::cache;
 use super::loading::{Missing, missing};
 use crate::device::gpu::chain::chain_source;
 use crate::device::gpu::custom::custom_cuda;
-use crate::device::gpu::{Dialect, source};
 use crate::device::threads::in_pool;
+use crate::device::gpu::{Dialect, Tile, source};
 use crate::graph::kernel::{Kernel, KernelKind};
 use crate::{Error, ErrorKind, Result};
 
 pub(super) const CUDA_C: Dialect = Dialect {
-    by_quads: true,
+    always_by_quads: true,
+    tiles: [Tile::SMALL; 2],
     declare: "const auto",
     binding: "    unsigned* memory#;",
-    narrow_result: include_str!("../../../kernels/narrow_result.cu"),
+    results: ["    unsigned* memory0;", include_str!("../../../kernels/narrow_result.cu")],
+    word: ["memory#[/*{ADDRESS}*/]", "result_word(/*{ADDRESS}*/)"],
+    load: "load</*{LAYOUT}*/>(memory#, ",
+    loader: "",
     library: [include_str!("../../../kernels/math.cu"), include_str!("../../../kernels/narrow.cu")],
     common: include_str!("../../../kernels/common.cu"),
     element: include_str!("../../../kernels/element.cu"),
     map: include_str!("../../../kernels/map.cu"),
-    reduce: include_str!("../../../kernels/reduce.cu"),
+    reduce: ["", include_str!("../../../kernels/reduce.cu")],
     scatter: include_str!("../../../kernels/scatter.cu"),
     matmul: include_str!("../../../kernels/matmul.cu"),
     custom: custom_cuda,

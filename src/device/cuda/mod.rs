@@ -71,7 +71,11 @@ impl Cuda {
         let (blas, products) = match settings.cublas && blas::is_installed() {
             true => (
                 Library::Installed { tf32: settings.tf32 },
-                Products { equal_factors: true, workspace_bytes: WORKSPACE_BYTES, ..Products::default() },
+                Products {
+                    equal_factors: true,
+                    workspace_bytes: WORKSPACE_BYTES,
+                    ..Products::default()
+                },
             ),
             false => (Library::Absent, Products::default()),
         };

@@ -26,6 +26,7 @@ impl Cuda {
             operands: (0..3).map(operand).collect(),
             custom: None,
             stages: Vec::new(),
+            is_large: false,
         };
         // The rows have gaps, B is transposed, and the product is added to what C holds.
         let strides = [[48, 9, 1, 0], [24, 4, 0, 1], [40, 0, 5, 1]];
@@ -45,6 +46,7 @@ impl Cuda {
             work: 0,
             workspace: None,
             chain: None,
+            with_epilogue: None,
             custom: None,
         };
         let code = self.load(&[&kernel])?.remove(0);

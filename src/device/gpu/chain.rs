@@ -3,7 +3,8 @@
 use super::Dialect;
 use super::dispatch::arguments;
 use super::quads::{QUAD, in_quads};
-use super::source::{fill, stage_source};
+use super::source::stage_source;
+use super::template::fill;
 use crate::graph::Limits;
 use crate::graph::kernel::{Kernel, KernelKind, Launch, WORKGROUP};
 

@@ -1,6 +1,6 @@
 //! The code around a custom operator's source, and its arguments.
 
-use super::source::fill;
+use super::template::fill;
 use crate::graph::kernel::{CustomLaunch, Launch};
 use crate::graph::{Custom, MAX_CUSTOM_RANK};
 

@@ -1,20 +1,17 @@
 //! A launch as a GPU sees it: a count of workgroups, and a block of 32-bit arguments.
 
-use super::Dialect;
 use super::quads::{in_quads, quad_axis, reciprocal};
+use super::{Dialect, Tile};
 use crate::graph::Limits;
 use crate::graph::kernel::{Kernel, KernelKind, Launch, WORKGROUP};
-
-/// The side of the square of results that one workgroup of `matmul` computes.
-const MATMUL_TILE: usize = 64;
 
 /// The arguments that the kernel files name themselves, in `common.wgsl` and `common.cu`. The last
 /// is always zero.
 const HEADER: usize = 12;
 const FIRST_GROUP: usize = 0;
 
-/// Where each argument is: the header, the extents, each access, and the scalars. For quads,
-/// each access's step and each extent's reciprocal follow.
+/// Where each argument is: the header, the extents, each access, and the scalars. Except in a
+/// product, each access's step and each extent's reciprocal follow.
 #[derive(Clone, Copy)]
 pub(super) struct ArgumentLayout {
     rank: usize,
@@ -34,8 +31,8 @@ pub(super) enum Field {
 }
 
 impl ArgumentLayout {
-    pub fn of(kernel: &Kernel, by_quads: bool) -> Self {
-        let by_quads = by_quads && kernel.kind != KernelKind::Matmul;
+    pub fn of(kernel: &Kernel) -> Self {
+        let by_quads = kernel.kind != KernelKind::Matmul;
         let accesses = kernel.operands.len() + usize::from(by_quads);
         Self { rank: kernel.rank, accesses, scalars: kernel.body.scalars(), by_quads }
     }
@@ -88,7 +85,7 @@ pub(in crate::device) fn dispatches(
 ) -> impl Iterator<Item = Dispatch> + use<> {
     let (groups, arguments) = match &launch.custom {
         Some(sizes) => (sizes.groups, super::custom::arguments(launch, sizes)),
-        None => groups_and_arguments(kernel, launch, scalars, limits, dialect.by_quads),
+        None => groups_and_arguments(kernel, launch, scalars, limits, dialect),
     };
     let most = limits.groups as usize;
     (0..groups).step_by(most).map(move |first| {
@@ -103,16 +100,26 @@ fn groups_and_arguments(
     launch: &Launch,
     scalars: &[u32],
     limits: &Limits,
-    by_quads: bool,
+    dialect: &Dialect,
 ) -> (usize, Vec<i32>) {
-    let adjacent = terms_are_adjacent(kernel, launch);
-    let quads = ArgumentLayout::of(kernel, by_quads)
-        .by_quads
-        .then(|| in_quads(kernel, launch, quad_axis(kernel, launch, adjacent)));
+    if kernel.kind == KernelKind::Matmul {
+        let (groups, header) = product_geometry(kernel, launch, dialect.tile(kernel));
+        return (groups, arguments(kernel, launch, header, scalars, None));
+    }
+    let (adjacent, by_quads) = (terms_are_adjacent(kernel, launch), dialect.quad(kernel) > 1);
     let (launch, steps) =
-        quads.as_ref().map_or((launch, None), |(launch, steps)| (launch, Some(&steps[..])));
-    let (groups, header) = geometry(kernel, launch, limits, adjacent, by_quads);
-    (groups, arguments(kernel, launch, header, scalars, steps))
+        in_quads(kernel, launch, quad_axis(kernel, launch, adjacent).filter(|_| by_quads));
+    let (results, terms) = launch.extents.split_at(kernel.parallel);
+    let [results, terms] = [results, terms].map(|axes| axes.iter().product::<usize>());
+    let (groups, header) = match kernel.kind {
+        KernelKind::Reduce(_) => {
+            let lanes = lanes(results, terms, adjacent, by_quads, limits);
+            (results.div_ceil(WORKGROUP / lanes), vec![results, terms, lanes, adjacent.into()])
+        }
+        _ => (results.div_ceil(WORKGROUP), vec![results, terms, WORKGROUP]),
+    };
+    let header = header.into_iter().map(|field| field as i32).collect();
+    (groups, arguments(kernel, &launch, header, scalars, Some(&steps)))
 }
 
 /// `header` is what follows `ACCUMULATE`, and `steps` are for a launch that is in quads.
@@ -136,40 +143,20 @@ pub(super) fn arguments(
         arguments.extend(steps);
         arguments.extend(launch.extents.iter().flat_map(|&extent| reciprocal(extent)));
     }
-    arguments.resize(ArgumentLayout::of(kernel, steps.is_some()).len(), 0);
+    arguments.resize(ArgumentLayout::of(kernel).len(), 0);
     arguments
 }
 
 /// The count of workgroups, and the header after `ACCUMULATE`.
-fn geometry(
-    kernel: &Kernel,
-    launch: &Launch,
-    limits: &Limits,
-    adjacent: bool,
-    by_quads: bool,
-) -> (usize, Vec<i32>) {
-    let (results, terms) = launch.extents.split_at(kernel.parallel);
-    let [results, terms] = [results, terms].map(|axes| axes.iter().product::<usize>());
-    match kernel.kind {
-        KernelKind::Map | KernelKind::Scatter => {
-            (results.div_ceil(WORKGROUP), vec![results as i32, terms as i32, WORKGROUP as i32])
-        }
-        KernelKind::Custom | KernelKind::Chain => unreachable!("it has its own arguments"),
-        KernelKind::Reduce(_) => {
-            let lanes = lanes(results, terms, adjacent, by_quads, limits);
-            let header = vec![results as i32, terms as i32, lanes as i32, adjacent.into()];
-            (results.div_ceil(WORKGROUP / lanes), header)
-        }
-        KernelKind::Matmul => {
-            let [m, n, k] = [3, 2, 1].map(|back| kernel.rank - back);
-            let sizes = [m, n, k].map(|axis| launch.extents[axis]);
-            let strides = [(0, m), (0, n), (1, m), (1, k), (2, k), (2, n)]
-                .map(|(operand, axis)| launch.accesses[operand].strides[axis]);
-            let tiles = sizes[0].div_ceil(MATMUL_TILE) * sizes[1].div_ceil(MATMUL_TILE);
-            let header = sizes.map(|size| size as i32).into_iter().chain(strides);
-            (results / (sizes[0] * sizes[1]) * tiles, header.collect())
-        }
-    }
+fn product_geometry(kernel: &Kernel, launch: &Launch, tile: Tile) -> (usize, Vec<i32>) {
+    let [m, n, k] = [3, 2, 1].map(|back| kernel.rank - back);
+    let sizes = [m, n, k].map(|axis| launch.extents[axis]);
+    let strides = [(0, m), (0, n), (1, m), (1, k), (2, k), (2, n)]
+        .map(|(operand, axis)| launch.accesses[operand].strides[axis]);
+    let [rows, columns] = tile.sides();
+    let tiles = sizes[0].div_ceil(rows) * sizes[1].div_ceil(columns);
+    let header = sizes.map(|size| size as i32).into_iter().chain(strides);
+    (launch.extents[..m].iter().product::<usize>() * tiles, header.collect())
 }
 
 /// Whether loads coalesce better when neighbouring threads share a result than when they do not.

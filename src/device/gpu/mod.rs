@@ -3,9 +3,14 @@
 #[cfg(feature = "cuda")]
 pub(super) mod chain;
 pub(super) mod custom;
+mod dialect;
 mod dispatch;
 mod quads;
 mod source;
+mod template;
 
+pub(super) use dialect::{Dialect, Tile};
+#[cfg(feature = "wgpu")]
+pub(super) use dispatch::Dispatch;
 pub(super) use dispatch::dispatches;
-pub(super) use source::{Dialect, source};
+pub(super) use source::source;

@@ -1,33 +1,13 @@
 //! Fills the holes in a kernel file.
 //!
-//! A hole is written `/*{NAME}*/`. Every operation is printed as a call to a function of
-//! `math.wgsl` and `math.cu`, so the two languages differ only in how a name is declared.
+//! Every operation is printed as a call to a function of `math.wgsl` and `math.cu`, so the two
+//! languages differ only in a few snippets of their [`Dialect`].
 
+use super::Dialect;
 use super::dispatch::{ArgumentLayout, Field};
-use crate::graph::kernel::{Bounds, Instruction, Kernel, KernelKind, RESULT, Register};
-use crate::graph::{Custom, DType, ReduceOp};
-
-/// A kernel language and its files.
-pub(in crate::device) struct Dialect {
-    /// Whether a thread takes [four points](super::quads) at a time.
-    pub by_quads: bool,
-    /// What comes before the name of a local constant.
-    pub declare: &'static str,
-    /// The declaration of a binding, whose number stands for each `#`.
-    pub binding: &'static str,
-    /// Stands in for the declaration of binding 0 if the result is 16-bit.
-    pub narrow_result: &'static str,
-    /// The files that come before every kernel. Only `common` has holes.
-    pub library: [&'static str; 2],
-    pub common: &'static str,
-    pub element: &'static str,
-    pub map: &'static str,
-    pub reduce: &'static str,
-    pub scatter: &'static str,
-    pub matmul: &'static str,
-    /// The source of a custom operator, given the binding of each port.
-    pub custom: fn(&Custom, &[usize]) -> String,
-}
+use super::template::{fill, unroll};
+use crate::graph::ReduceOp;
+use crate::graph::kernel::{Bounds, Instruction, Kernel, KernelKind, Operand, RESULT, Register};
 
 pub(in crate::device) fn source(kernel: &Kernel, dialect: &Dialect) -> String {
     if let Some(definition) = &kernel.custom {
@@ -40,12 +20,16 @@ pub(in crate::device) fn source(kernel: &Kernel, dialect: &Dialect) -> String {
 
 /// All of a kernel but the library.
 pub(super) fn stage_source(kernel: &Kernel, dialect: &Dialect) -> String {
-    let layout = ArgumentLayout::of(kernel, dialect.by_quads);
-    let mut printer = Printer { kernel, dialect, layout, lines: Vec::new() };
+    let mut printer =
+        Printer { kernel, dialect, layout: ArgumentLayout::of(kernel), lines: Vec::new() };
     let narrow = kernel.operands[RESULT].narrow;
-    let bindings = (0..kernel.bindings()).map(|n| match narrow {
-        Some(_) if n == RESULT => dialect.narrow_result.to_owned(),
-        _ => dialect.binding.replace('#', &n.to_string()),
+    let bindings = (0..kernel.bindings()).map(|n| {
+        let snippet = if n == RESULT {
+            dialect.results[usize::from(narrow.is_some())]
+        } else {
+            dialect.binding
+        };
+        snippet.replace('#', &n.to_string())
     });
     let store = narrow.map_or("memory0[address] = word".into(), |dtype| {
         format!("store_half(address, narrow_{dtype}(word))")
@@ -53,48 +37,30 @@ pub(super) fn stage_source(kernel: &Kernel, dialect: &Dialect) -> String {
     let mut holes = vec![
         ("STORE", store),
         ("BINDINGS", bindings.collect::<Vec<_>>().join("\n")),
-        ("ARGUMENTS", layout.len().to_string()),
+        ("ARGUMENTS", printer.layout.len().to_string()),
+        ("LOADERS", printer.loaders()),
     ];
-    let files = match kernel.kind {
-        KernelKind::Map => [dialect.element, dialect.map],
-        KernelKind::Reduce(_) => [dialect.element, dialect.reduce],
-        KernelKind::Scatter => [dialect.element, dialect.scatter],
-        KernelKind::Matmul => ["", dialect.matmul],
+    let files: &[&str] = match kernel.kind {
+        KernelKind::Map => &[dialect.element, dialect.map],
+        KernelKind::Reduce(_) => &[dialect.element, dialect.reduce[0], dialect.reduce[1]],
+        KernelKind::Scatter => &[dialect.element, dialect.scatter],
+        KernelKind::Matmul => &[dialect.matmul],
         KernelKind::Custom | KernelKind::Chain => unreachable!("it has its own source"),
     };
-    if kernel.kind == KernelKind::Matmul {
-        printer.positions("batch", 0..kernel.rank - 3);
-        printer.addresses("address", kernel.rank - 3);
-        let matrices = ["RESULT", "LEFT", "RIGHT"].into_iter().enumerate();
-        holes.extend(matrices.map(|(access, hole)| (hole, printer.load(access, "address"))));
+    holes.extend(if kernel.kind == KernelKind::Matmul {
+        printer.product()
     } else {
-        printer.positions("result", 0..kernel.parallel);
-        printer.positions("term", kernel.parallel..kernel.rank);
-        if dialect.by_quads {
-            holes
-                .extend([("LOADS", printer.quads()), ("RESULT_LAYOUT", printer.layout_of(RESULT))]);
-        } else {
-            printer.addresses("address", kernel.rank);
-        }
-        printer.element();
-        let dtype = kernel.body.dtype(kernel.body.value);
-        let op = if let KernelKind::Reduce(op) = kernel.kind { op } else { ReduceOp::Sum };
-        let combine = function(op.combiner(), dtype);
-        holes.extend([
-            ("COMBINE", format!("word_{dtype}({combine}(as_{dtype}(a), as_{dtype}(b)))")),
-            ("IDENTITY", format!("{:#x}u", op.identity(dtype))),
-        ]);
-    }
-    holes.push(("EXPRESSION", printer.lines.join("\n    ")));
-    fill(&[dialect.common, files[0], files[1]].join("\n"), &holes)
-}
-
-/// Fills the holes in the order given.
-pub(super) fn fill(template: &str, holes: &[(&str, String)]) -> String {
-    let fill_one = |text: String, (name, filling): &(&str, String)| {
-        text.replace(&format!("/*{{{name}}}*/"), filling)
-    };
-    holes.iter().fold(template.to_owned(), fill_one)
+        printer.nest()
+    });
+    let tile = dialect.tile(kernel);
+    let counts = [
+        ("QUAD", dialect.quad(kernel)),
+        ("THREADS_DOWN", tile.threads[0]),
+        ("THREADS_ACROSS", tile.threads[1]),
+        ("DOWN", tile.blocks[0]),
+        ("ACROSS", tile.blocks[1]),
+    ];
+    fill(&unroll(&[&[dialect.common], files].concat().join("\n"), &counts), &holes)
 }
 
 /// Such as `add_f32`, after the type of the operands.
@@ -110,6 +76,70 @@ struct Printer<'a> {
 }
 
 impl Printer<'_> {
+    /// The holes of a map, a reduction or a scatter.
+    fn nest(&mut self) -> Vec<(&'static str, String)> {
+        let Kernel { kind, body, rank, parallel, .. } = self.kernel;
+        self.positions("result", 0..*parallel);
+        self.positions("term", *parallel..*rank);
+        let loads = self.quads();
+        self.element();
+        let dtype = body.dtype(body.value);
+        let op = if let KernelKind::Reduce(op) = *kind { op } else { ReduceOp::Sum };
+        let combine = function(op.combiner(), dtype);
+        vec![
+            ("LOADS", loads),
+            ("RESULT_LAYOUT", self.layout_of(RESULT)),
+            ("COMBINE", format!("word_{dtype}({combine}(as_{dtype}(a), as_{dtype}(b)))")),
+            ("IDENTITY", format!("{:#x}u", op.identity(dtype))),
+            ("EXPRESSION", self.take_lines()),
+        ]
+    }
+
+    /// The holes of a product.
+    fn product(&mut self) -> Vec<(&'static str, String)> {
+        let batch = self.kernel.rank - 3;
+        let matrices = ["RESULT", "LEFT", "RIGHT"].into_iter().enumerate();
+        let mut holes: Vec<_> =
+            matrices.map(|(access, hole)| (hole, self.load(access, "address"))).collect();
+        self.positions("batch", 0..batch);
+        self.addresses("address", batch);
+        holes.push(("ORIGINS", self.take_lines()));
+        if self.kernel.body.instructions.is_empty() {
+            self.define("value", "product");
+        } else {
+            self.positions("batch", 0..batch);
+            self.define(&format!("i{batch}"), "row");
+            self.define(&format!("i{}", batch + 1), "column");
+            self.addresses("address", batch + 2);
+            self.element();
+        }
+        holes.push(("EXPRESSION", self.take_lines()));
+        holes
+    }
+
+    /// The definition of each access's [`Dialect::load`].
+    fn loaders(&self) -> String {
+        let template = unroll(self.dialect.loader, &[("QUAD", self.dialect.quad(self.kernel))]);
+        let loader = |access: usize| {
+            let Operand { binding, narrow, .. } = self.kernel.operands[access];
+            let binding = binding.filter(|_| self.is_loaded_by_quads(access))?;
+            let vector = narrow.map_or(format!("vector{binding}(first)"), |dtype| {
+                format!("widen4_{dtype}(halves(word{binding}(first >> 1u), word{binding}((first >> 1u) + 1)))")
+            });
+            let holes = [
+                ("ACCESS", access.to_string()),
+                ("VECTOR", vector),
+                ("WORD", self.load(access, "address")),
+            ];
+            Some(fill(&template, &holes))
+        };
+        (1..self.kernel.operands.len()).filter_map(loader).collect::<Vec<_>>().join("\n")
+    }
+
+    fn take_lines(&mut self) -> String {
+        std::mem::take(&mut self.lines).join("\n    ")
+    }
+
     fn define(&mut self, name: &str, value: &str) {
         self.lines.push(format!("{} {name} = {value};", self.dialect.declare));
     }
@@ -122,11 +152,14 @@ impl Printer<'_> {
     fn load(&self, access: usize, address: &str) -> String {
         let operand = self.kernel.operands[access];
         let binding = operand.binding.expect("a load has a binding");
-        let Some(dtype) = operand.narrow else { return format!("memory{binding}[{address}]") };
-        let word = match binding {
-            RESULT => format!("result_word({address} >> 1u)"),
-            _ => format!("memory{binding}[{address} >> 1u]"),
+        let is_atomic = binding == RESULT && self.kernel.operands[RESULT].narrow.is_some();
+        let word = |address: &str| {
+            let snippet =
+                self.dialect.word[usize::from(is_atomic)].replace('#', &binding.to_string());
+            fill(&snippet, &[("ADDRESS", address.to_owned())])
         };
+        let Some(dtype) = operand.narrow else { return word(address) };
+        let word = word(&format!("{address} >> 1u"));
         format!("widen_{dtype}(half_of({word}, {address}))")
     }
 
@@ -168,12 +201,13 @@ impl Printer<'_> {
         let step = |printer: &Self, access| format!("argument({})", printer.layout.step(access));
         for (access, operand) in operands.iter().enumerate().skip(1) {
             if let Some(binding) = operand.binding.filter(|_| self.is_loaded_by_quads(access)) {
-                let (layout, step) = (self.layout_of(access), step(self, access));
-                let load = format!("load<{layout}>(memory{binding}, first{access}, {step}, count)");
+                let holes = [("LAYOUT", self.layout_of(access)), ("ACCESS", access.to_string())];
+                let call = fill(&self.dialect.load.replace('#', &binding.to_string()), &holes);
+                let load = format!("{call}first{access}, {}, count)", step(self, access));
                 self.define(&format!("quad{access}"), &load);
             }
         }
-        let loads = std::mem::take(&mut self.lines).join("\n    ");
+        let loads = self.take_lines();
         for access in 0..operands.len() {
             self.define(
                 &format!("address{access}"),
@@ -183,8 +217,10 @@ impl Printer<'_> {
         loads
     }
 
+    /// An epilogue, whose operands follow the three matrices, takes one result at a time.
     fn is_loaded_by_quads(&self, access: usize) -> bool {
-        self.dialect.by_quads && self.kernel.operands[access].bounds == Bounds::Inside
+        self.kernel.operands[access].bounds == Bounds::Inside
+            && (self.kernel.kind != KernelKind::Matmul || access < 3)
     }
 
     fn layout_of(&self, access: usize) -> String {
@@ -205,6 +241,12 @@ impl Printer<'_> {
                 Instruction::Index(access) => format!("address{access}"),
                 Instruction::Load { access, .. } if self.is_loaded_by_quads(access) => {
                     format!("as_{dtype}(quad{access}.at[point])")
+                }
+                Instruction::Load { access, .. }
+                    if self.kernel.kind == KernelKind::Matmul
+                        && self.kernel.operands[access].binding == Some(RESULT) =>
+                {
+                    "as_f32(product)".to_owned()
                 }
                 Instruction::Load { access, displacement } => {
                     let address = self.checked_address(access, displacement, &mut gates);

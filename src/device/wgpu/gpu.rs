@@ -60,6 +60,11 @@ impl Gpu {
         let descriptor = wgpu::DeviceDescriptor {
             label: Some("tightrope"),
             required_limits: adapter.limits(),
+            // Browsers want them enabled by a directive that naga cannot yet read.
+            required_features: match cfg!(target_family = "wasm") {
+                true => wgpu::Features::empty(),
+                false => adapter.features() & wgpu::Features::SUBGROUP,
+            },
             // The default blocks of 128 MiB and more would be memory that no budget sees.
             memory_hints: wgpu::MemoryHints::Manual {
                 suballocated_device_memory_block_size: 4 << 20..4 << 20,

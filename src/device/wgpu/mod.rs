@@ -1,31 +1,35 @@
 //! Any GPU, through wgpu. The kernels are in `shaders/`.
 
+mod bind_groups;
 mod gpu;
 mod pipeline;
 mod ring;
+mod submission;
 #[cfg(test)]
 mod tests;
 
 use std::sync::Arc;
 
+use bind_groups::BindGroups;
 use futures::FutureExt;
 use gpu::{Gpu, Storage};
 pub(crate) use pipeline::check_custom_wgsl;
-use pipeline::{ARGUMENTS_BINDING, Pipeline, WGSL};
+use pipeline::{HARDWARE_TILE, Pipeline, SOFTWARE_TILE, wgsl};
 use ring::Ring;
+use submission::{ARGUMENT_BYTES, Submission};
 use wgpu::{BufferUsages, DeviceType};
 
 use super::cpu::free_host_bytes;
-use super::gpu::dispatches;
+use super::gpu::{Dialect, dispatches};
 use super::{Backend, Batch, Buffer, Compiled, Description, DeviceKind, Ledger, Pending};
 use crate::Result;
 use crate::graph::kernel::Kernel;
-use crate::graph::{Costs, Limits, Products};
+use crate::graph::{Costs, Large, Limits, Products};
 
 const STARTED: &str = "the runtime starts a backend before it uses it";
 
-/// The size of the buffer that holds the arguments of one submission.
-const ARGUMENT_BYTES: u64 = 64 << 10;
+/// A launch with this many points runs for long enough to want quads and an epilogue.
+const LARGE_POINTS: u64 = 1 << 18;
 
 /// WebGPU cannot say how much memory a discrete GPU has. Nearly all have this much.
 const ASSUMED_DISCRETE_BYTES: u64 = 3 << 30;
@@ -33,6 +37,8 @@ const ASSUMED_DISCRETE_BYTES: u64 = 3 << 30;
 pub(super) struct Wgpu {
     description: Description,
     gpu: Gpu,
+    dialect: Dialect,
+    bind_groups: BindGroups,
     ledger: Arc<Ledger>,
     staging: Option<Staging>,
 }
@@ -60,16 +66,23 @@ impl Wgpu {
             // A fraction of a second on the slowest GPUs, whose watchdogs allow two.
             work: 1 << 34,
         };
+        let limits = limits.min(Limits::default()).min(cap);
+        let is_software = info.device_type == DeviceType::Cpu;
+        // A GPU needs a tile for each of its many cores.
+        let (tile, tiles) = if is_software { (SOFTWARE_TILE, 4) } else { (HARDWARE_TILE, 64) };
+        // Under lowered limits, small launches take the same path.
+        let large = Large { points: LARGE_POINTS.min(limits.work / 64), tile: tile.sides(), tiles };
+        let dialect = wgsl(tile, gpu.device.features().contains(wgpu::Features::SUBGROUP));
         let description = Description {
             kind: DeviceKind::Wgpu,
             name: format!("{} through {}", info.name, info.backend),
-            is_software: info.device_type == DeviceType::Cpu,
+            is_software,
             has_own_memory: !matches!(
                 info.device_type,
                 DeviceType::Cpu | DeviceType::IntegratedGpu
             ),
-            limits: limits.min(Limits::default()).min(cap),
-            costs: Costs::GPU,
+            limits,
+            costs: Costs { large: Some(large), ..Costs::GPU },
             products: Products::default(),
             runs_chains: false,
             free_bytes: match info.device_type {
@@ -79,7 +92,14 @@ impl Wgpu {
             },
             staging_bytes: ring::BYTES + ARGUMENT_BYTES,
         };
-        Ok(Self { description, gpu, ledger, staging: None })
+        Ok(Self {
+            description,
+            gpu,
+            dialect,
+            bind_groups: BindGroups::default(),
+            ledger,
+            staging: None,
+        })
     }
 
     async fn buffer(&self, bytes: u64, usage: BufferUsages) -> Result<Buffer> {
@@ -129,7 +149,8 @@ impl Backend for Wgpu {
         async move {
             let mut compiled = Vec::new();
             for kernel in kernels {
-                compiled.push(Compiled::new(Pipeline::new(&self.gpu, kernel).await?));
+                compiled
+                    .push(Compiled::new(Pipeline::new(&self.gpu, kernel, &self.dialect).await?));
             }
             Ok(compiled)
         }
@@ -139,22 +160,21 @@ impl Backend for Wgpu {
     fn submit<'a>(&'a mut self, batch: Batch<'a>) -> Pending<'a, ()> {
         async move {
             let limits = &self.description.limits;
-            let mut submission =
-                Submission::new(&self.gpu, raw(&self.staging.as_ref().expect(STARTED).arguments));
-            for launch in batch.launches {
+            let arguments = raw(&self.staging.as_ref().expect(STARTED).arguments);
+            let mut submission = Submission::new(&self.gpu, &mut self.bind_groups, arguments);
+            let mut launches = batch.launches.iter();
+            while let Some(launch) = launches.next() {
+                // The map may have been left for another batch.
+                let joined = launch.with_epilogue.as_deref().filter(|_| launches.next().is_some());
+                let launch = joined.unwrap_or(launch);
                 let pipeline: &Pipeline = batch.kernels[launch.kernel].code();
-                for dispatch in dispatches(&pipeline.kernel, launch, batch.arguments, limits, &WGSL)
+                for dispatch in
+                    dispatches(&pipeline.kernel, launch, batch.arguments, limits, &self.dialect)
                 {
-                    let arguments: &[u8] = bytemuck::cast_slice(&dispatch.arguments);
-                    if submission.arguments.len() + arguments.len() > ARGUMENT_BYTES as usize {
-                        submission.send().await?;
-                    }
-                    let bindings = launch.bindings.iter().map(|region| wgpu::BufferBinding {
-                        buffer: raw(&batch.buffers[region.buffer]),
-                        offset: region.offset,
-                        size: region.bytes.try_into().ok(),
+                    let ranges = launch.bindings.iter().map(|region| {
+                        (raw(&batch.buffers[region.buffer]).clone(), region.offset, region.bytes)
                     });
-                    submission.add(pipeline, bindings.collect(), arguments, dispatch.groups);
+                    submission.add(pipeline, ranges.collect(), dispatch).await?;
                 }
             }
             submission.send().await
@@ -169,64 +189,5 @@ impl Backend for Wgpu {
     #[cfg(test)]
     fn lose(&self) {
         self.gpu.device.destroy();
-    }
-}
-
-/// Dispatches that go to the queue together, in one compute pass.
-struct Submission<'a> {
-    gpu: &'a Gpu,
-    argument_buffer: &'a wgpu::Buffer,
-    arguments: Vec<u8>,
-    dispatches: Vec<(&'a Pipeline, Vec<wgpu::BufferBinding<'a>>, u32)>,
-}
-
-impl<'a> Submission<'a> {
-    fn new(gpu: &'a Gpu, argument_buffer: &'a wgpu::Buffer) -> Self {
-        Self { gpu, argument_buffer, arguments: Vec::new(), dispatches: Vec::new() }
-    }
-
-    fn add(
-        &mut self,
-        pipeline: &'a Pipeline,
-        mut bindings: Vec<wgpu::BufferBinding<'a>>,
-        arguments: &[u8],
-        groups: u32,
-    ) {
-        const UNIFORM_ALIGNMENT: usize = 256;
-        bindings.push(wgpu::BufferBinding {
-            buffer: self.argument_buffer,
-            offset: self.arguments.len() as u64,
-            size: (arguments.len() as u64).try_into().ok(),
-        });
-        self.arguments.extend(arguments);
-        self.arguments.resize(self.arguments.len().next_multiple_of(UNIFORM_ALIGNMENT), 0);
-        self.dispatches.push((pipeline, bindings, groups));
-    }
-
-    async fn send(&mut self) -> Result<()> {
-        let Gpu { device, queue, .. } = self.gpu;
-        let arguments = std::mem::take(&mut self.arguments);
-        let sent = self.gpu.submit(|encoder| {
-            queue.write_buffer(self.argument_buffer, 0, &arguments);
-            let mut pass = encoder.begin_compute_pass(&wgpu::ComputePassDescriptor::default());
-            for (pipeline, bindings, groups) in self.dispatches.drain(..) {
-                let numbers = (0..bindings.len() as u32 - 1).chain([ARGUMENTS_BINDING]);
-                let entries: Vec<wgpu::BindGroupEntry> = (numbers.zip(bindings))
-                    .map(|(binding, range)| wgpu::BindGroupEntry {
-                        binding,
-                        resource: wgpu::BindingResource::Buffer(range),
-                    })
-                    .collect();
-                let group = device.create_bind_group(&wgpu::BindGroupDescriptor {
-                    label: None,
-                    layout: &pipeline.layout,
-                    entries: &entries,
-                });
-                pass.set_pipeline(&pipeline.compiled);
-                pass.set_bind_group(0, &group, &[]);
-                pass.dispatch_workgroups(groups, 1, 1);
-            }
-        });
-        sent.await.map(drop)
     }
 }

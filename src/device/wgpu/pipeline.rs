@@ -4,7 +4,7 @@ use naga::valid::{Capabilities, ValidationFlags, Validator};
 
 use super::gpu::Gpu;
 use crate::device::gpu::custom::custom_wgsl;
-use crate::device::gpu::{Dialect, source};
+use crate::device::gpu::{Dialect, Tile, source};
 use crate::graph::Custom;
 use crate::graph::kernel::Kernel;
 use crate::{Error, ErrorKind, Result};
@@ -12,11 +12,35 @@ use crate::{Error, ErrorKind, Result};
 /// As in `common.wgsl`.
 pub(super) const ARGUMENTS_BINDING: u32 = 100;
 
-pub(super) const WGSL: Dialect = Dialect {
-    by_quads: false,
+/// 128 × 128. With 64 sums, a thread reads a quarter as much workgroup memory as it multiplies.
+pub(super) const HARDWARE_TILE: Tile = Tile { threads: [16, 16], blocks: [2, 2] };
+
+/// A software driver's threads are the lanes of a vector. It loads for each lane in turn unless all
+/// want the same address, so a tile is one row of threads that share their elements of `A`.
+pub(super) const SOFTWARE_TILE: Tile = Tile { threads: [1, 8], blocks: [16, 2] };
+
+/// WGSL for a device, given the tile of its large products.
+pub(super) fn wgsl(large_tile: Tile, has_subgroups: bool) -> Dialect {
+    let shuffles = if has_subgroups {
+        include_str!("../../../shaders/subgroups.wgsl")
+    } else {
+        CORE.reduce[0]
+    };
+    Dialect { tiles: [Tile::SMALL, large_tile], reduce: [shuffles, CORE.reduce[1]], ..CORE }
+}
+
+const CORE: Dialect = Dialect {
+    always_by_quads: false,
+    tiles: [Tile::SMALL; 2],
     declare: "let",
-    binding: "@group(0) @binding(#) var<storage, read_write> memory#: array<u32>;",
-    narrow_result: include_str!("../../../shaders/narrow_result.wgsl"),
+    binding: include_str!("../../../shaders/binding.wgsl"),
+    results: [
+        include_str!("../../../shaders/result.wgsl"),
+        include_str!("../../../shaders/narrow_result.wgsl"),
+    ],
+    word: ["word#(/*{ADDRESS}*/)"; 2],
+    load: "load/*{ACCESS}*/(",
+    loader: include_str!("../../../shaders/loader.wgsl"),
     library: [
         include_str!("../../../shaders/math.wgsl"),
         include_str!("../../../shaders/narrow.wgsl"),
@@ -24,7 +48,10 @@ pub(super) const WGSL: Dialect = Dialect {
     common: include_str!("../../../shaders/common.wgsl"),
     element: include_str!("../../../shaders/element.wgsl"),
     map: include_str!("../../../shaders/map.wgsl"),
-    reduce: include_str!("../../../shaders/reduce.wgsl"),
+    reduce: [
+        include_str!("../../../shaders/no_subgroups.wgsl"),
+        include_str!("../../../shaders/reduce.wgsl"),
+    ],
     scatter: include_str!("../../../shaders/scatter.wgsl"),
     matmul: include_str!("../../../shaders/matmul.wgsl"),
     custom: custom_wgsl,
@@ -37,15 +64,21 @@ pub(super) struct Pipeline {
 }
 
 impl Pipeline {
-    pub async fn new(gpu: &Gpu, kernel: &Kernel) -> Result<Self> {
-        let source = source(kernel, &WGSL);
-        validate(&source, "wgsl").map_err(|report| {
+    pub async fn new(gpu: &Gpu, kernel: &Kernel, dialect: &Dialect) -> Result<Self> {
+        let source = source(kernel, dialect);
+        let extra =
+            if kernel.custom.is_none() { Capabilities::SUBGROUP } else { Capabilities::empty() };
+        validate(&source, "wgsl", extra).map_err(|report| {
             Error::new(ErrorKind::Internal, format!("a generated shader is invalid:\n{report}"))
         })?;
         let entry = |binding, ty| wgpu::BindGroupLayoutEntry {
             binding,
             visibility: wgpu::ShaderStages::COMPUTE,
-            ty: wgpu::BindingType::Buffer { ty, has_dynamic_offset: false, min_binding_size: None },
+            ty: wgpu::BindingType::Buffer {
+                ty,
+                has_dynamic_offset: binding == ARGUMENTS_BINDING,
+                min_binding_size: None,
+            },
             count: None,
         };
         let entries: Vec<wgpu::BindGroupLayoutEntry> = (0..kernel.bindings() as u32)
@@ -84,11 +117,11 @@ impl Pipeline {
     }
 }
 
-/// Checks a shader against core WebGPU, whatever more this adapter would allow.
-fn validate(source: &str, name: &str) -> Result<naga::Module, String> {
+/// Checks a shader against core WebGPU and `extra`, whatever more this adapter would allow.
+fn validate(source: &str, name: &str, extra: Capabilities) -> Result<naga::Module, String> {
     let module = naga::front::wgsl::parse_str(source)
         .map_err(|e| e.emit_to_string_with_path(source, name))?;
-    let mut validator = Validator::new(ValidationFlags::all(), Capabilities::empty());
+    let mut validator = Validator::new(ValidationFlags::all(), extra);
     validator.validate(&module).map_err(|e| e.emit_to_string_with_path(source, name))?;
     Ok(module)
 }
@@ -97,8 +130,11 @@ fn validate(source: &str, name: &str) -> Result<naga::Module, String> {
 pub(crate) fn check_custom_wgsl(definition: &Custom) -> Result<(), String> {
     let Some(own) = &definition.wgsl else { return Ok(()) };
     let bindings: Vec<usize> = (0..definition.ports().count()).collect();
-    let module =
-        validate(&custom_wgsl(definition, &bindings), &format!("{}.wgsl", definition.name))?;
+    let module = validate(
+        &custom_wgsl(definition, &bindings),
+        &format!("{}.wgsl", definition.name),
+        Capabilities::empty(),
+    )?;
     let bound = module.global_variables.iter().filter(|(_, global)| global.binding.is_some());
     if own.contains("tightrope_")
         || bound.count() > bindings.len() + 1

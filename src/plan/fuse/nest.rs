@@ -206,7 +206,12 @@ impl<'a> Builder<'a> {
     }
 
     /// The address of a product's operand, which has to be a strided view of a stored node.
-    fn strided(&self, operand: NodeId, index: &[Affine], folds_axes: bool) -> Result<Address, Obstacle> {
+    fn strided(
+        &self,
+        operand: NodeId,
+        index: &[Affine],
+        folds_axes: bool,
+    ) -> Result<Address, Obstacle> {
         let (mut id, mut index) = (operand, index.to_vec());
         loop {
             let node = &self.graph.nodes[id];
@@ -218,13 +223,16 @@ impl<'a> Builder<'a> {
                 return Err(Obstacle::Store(id, Reason::Factor));
             }
             let input_shape = &self.graph.nodes[node.inputs[0]].shape;
-            index = through_view(node, input_shape, &index, self.domain)
-                .map_err(|blocked| match blocked {
-                    Blocked::Refine { axis, factor, inner } if folds_axes && repeated_base(self.graph, id).is_some() => {
+            index = through_view(node, input_shape, &index, self.domain).map_err(|blocked| {
+                match blocked {
+                    Blocked::Refine { axis, factor, inner }
+                        if folds_axes && repeated_base(self.graph, id).is_some() =>
+                    {
                         Obstacle::Refine { axis, factor, inner }
                     }
                     _ => Obstacle::Store(id, Reason::Factor),
-                })?;
+                }
+            })?;
             id = node.inputs[0];
         }
     }
@@ -336,11 +344,8 @@ impl<'a> Builder<'a> {
 
     fn is_within(&mut self, position: &Affine, length: usize) -> Register {
         let position = self.number(position.clone());
-        let zero = self.push(Instruction::Literal(0), DType::I32);
         let length = self.size(length as i64);
-        let above = self.integer(BinaryOp::Le, zero, position);
-        let below = self.integer(BinaryOp::Lt, position, length);
-        self.integer(BinaryOp::Min, above, below)
+        self.integer(BinaryOp::Below, position, length)
     }
 
     /// The part of a position that comes from data.

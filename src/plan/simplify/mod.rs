@@ -60,8 +60,7 @@ pub(super) fn simplify(original: &Graph, rotated: &[NodeId], profile: &Profile) 
         users[id] += 1;
     }
 
-    let mut rewriter =
-        Rewriter { optimize, products: profile.products, ..Rewriter::default() };
+    let mut rewriter = Rewriter { optimize, products: profile.products, ..Rewriter::default() };
     let mut renamed: Vec<NodeId> = Vec::with_capacity(original.nodes.len());
     let mut verdicts = Vec::new();
     for (id, node) in original.nodes.iter().enumerate() {
@@ -195,7 +194,8 @@ impl Rewriter {
             op if op.is_narrowing() && self.can_round_to(inputs[0], user.dtype) => inputs,
             Op::Reduce(ReduceOp::Sum)
                 if user.shape.ends_with(matrix)
-                    && (self.products.folds_axes || (matrix[0] * matrix[1]).saturating_mul(depth) >= MIN_SUMMED_PRODUCT) =>
+                    && (self.products.folds_axes
+                        || (matrix[0] * matrix[1]).saturating_mul(depth) >= MIN_SUMMED_PRODUCT) =>
             {
                 inputs
             }

@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use crate::graph::Few;
 use crate::graph::kernel::Launch;
 
 /// The operands of `C = A B`, in a launch's order.
@@ -11,7 +12,7 @@ pub(super) const B: usize = 2;
 
 /// Outermost first, each with its extent and its stride in every operand.
 #[derive(Default)]
-pub(super) struct Axes(Vec<(usize, [i32; 3])>);
+pub(super) struct Axes(Few<(usize, [i32; 3])>);
 
 impl Axes {
     /// The batch, the rows, the columns and the depth, told apart by what does not move along them.
@@ -62,7 +63,11 @@ impl Axes {
     }
 
     /// The offset and the length of each [`run`](Self::run) among some positions.
-    pub fn runs(&self, operand: usize, positions: Range<usize>) -> impl Iterator<Item = (i32, usize)> {
+    pub fn runs(
+        &self,
+        operand: usize,
+        positions: Range<usize>,
+    ) -> impl Iterator<Item = (i32, usize)> {
         let (run, end) = (self.run(operand).0, positions.end);
         let next = move |at: &usize| Some((at + 1).next_multiple_of(run)).filter(|&at| at < end);
         std::iter::successors(Some(positions.start), next)

@@ -7,13 +7,11 @@ use super::axes::Axes;
 use crate::device::cpu::block::vectorised;
 use crate::device::cpu::blocking::Span;
 use crate::device::cpu::narrow::Narrow;
+use crate::device::cpu::prefetch::LINE;
 use crate::device::cpu::strided::Spacing;
 
 /// The first element of an `f32` matrix, and its strides down and across.
 pub(super) type Strided = (*mut f32, [isize; 2]);
-
-/// The floats in a cache line.
-const LINE: usize = 16;
 
 /// Short runs are copied in whole vectors of these lengths, since a call would cost more.
 const VECTORS: [usize; 3] = [8, 4, 1];
@@ -70,7 +68,8 @@ impl Block {
             Some((offset, *end - len..*end))
         }));
         // An odd number of cache lines keeps the copy's lines in different sets of the cache.
-        (self.step, self.pitch) = (spacing[along].1, (ranges[along].len().div_ceil(LINE) | 1) * LINE);
+        (self.step, self.pitch) =
+            (spacing[along].1, (ranges[along].len().div_ceil(LINE) | 1) * LINE);
         self.words.resize(self.words.len().max(self.lines.len() * self.pitch + LINE), 0);
         if is_read {
             // SAFETY: passed on to the caller.
@@ -102,7 +101,8 @@ impl Block {
             // A run's last vector may overlap the one before.
             let starts = (0..places.len()).step_by(VECTORS[kind]);
             let starts = starts.map(|at| at.min(places.len() - VECTORS[kind]));
-            self.moves[kind].extend(starts.map(|at| (offset + at as i32 * self.step, places.start + at)));
+            self.moves[kind]
+                .extend(starts.map(|at| (offset + at as i32 * self.step, places.start + at)));
         }
         let (memory, [long, short, single]) = (matrix.memory.as_ptr(), &self.moves);
         // SAFETY: the moves stay inside the runs, which lie in the block and in its copy.
@@ -123,14 +123,21 @@ impl Block {
     pub unsafe fn write_back(&mut self, matrix: Matrix) {
         let narrow = Narrow { memory: matrix.memory, dtype: matrix.dtype };
         let spacing = Spacing { step: self.step, jump: 0 };
-        for (start, line) in self.lines.iter().zip(aligned(&mut self.words).chunks(self.pitch.max(1))) {
+        for (start, line) in
+            self.lines.iter().zip(aligned(&mut self.words).chunks(self.pitch.max(1)))
+        {
             for (offset, places) in &self.runs {
                 let (first, words) = (start + offset, &line[places.clone()]);
                 // SAFETY: passed on to the caller.
                 unsafe {
                     match matrix.dtype.is_narrow() {
                         true => narrow.store(first, self.step, words),
-                        false => matrix.memory.store(first, spacing, Span { rows: 1, width: words.len() }, words),
+                        false => matrix.memory.store(
+                            first,
+                            spacing,
+                            Span { rows: 1, width: words.len() },
+                            words,
+                        ),
                     }
                 }
             }
@@ -150,6 +157,8 @@ fn aligned(words: &mut [u32]) -> &mut [u32] {
 unsafe fn copy<const N: usize>(from: *const u32, to: *mut u32, moves: &[(i32, usize)]) {
     for &(offset, place) in moves {
         // SAFETY: passed on to the caller.
-        unsafe { *to.add(place).cast::<[u32; N]>() = *from.wrapping_offset(offset as isize).cast() };
+        unsafe {
+            *to.add(place).cast::<[u32; N]>() = *from.wrapping_offset(offset as isize).cast()
+        };
     }
 }

@@ -83,7 +83,8 @@ impl<'a> Product<'a> {
     /// The most rows, columns and depth of one call.
     fn limits(&self) -> [usize; 3] {
         let is_direct = self.matrices.iter().zip(self.sides()).all(|(matrix, sides)| {
-            matrix.dtype == DType::F32 && sides.iter().all(|side| side.step(matrix.operand).is_some())
+            matrix.dtype == DType::F32
+                && sides.iter().all(|side| side.step(matrix.operand).is_some())
         });
         if is_direct { [&self.rows, &self.columns, &self.depth].map(Axes::len) } else { BLOCK }
     }
@@ -114,8 +115,10 @@ impl<'a> Product<'a> {
         thread_local!(static BLOCKS: Cell<[Block; 3]> = Cell::default());
         let mut blocks = BLOCKS.take();
         let [sums, left, right] = &mut blocks;
-        let [c, a, b] = (self.matrices)
-            .map(|matrix| Matrix { first: matrix.first + self.batch.offset(matrix.operand, n), ..matrix });
+        let [c, a, b] = (self.matrices).map(|matrix| Matrix {
+            first: matrix.first + self.batch.offset(matrix.operand, n),
+            ..matrix
+        });
         let (sides, depth) = (self.sides(), self.depth.len());
         let slab = depth.div_ceil(depth.div_ceil(self.limits()[2]));
         // SAFETY: the blocks lie inside their matrices, and the rest is passed on to the caller.
