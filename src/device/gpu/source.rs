@@ -6,7 +6,7 @@
 use super::Dialect;
 use super::dispatch::{ArgumentLayout, Field};
 use super::template::{fill, unroll};
-use crate::graph::ReduceOp;
+use crate::graph::{DType, ReduceOp};
 use crate::graph::kernel::{Bounds, Instruction, Kernel, KernelKind, Operand, RESULT, Register};
 
 pub(in crate::device) fn source(kernel: &Kernel, dialect: &Dialect) -> String {
