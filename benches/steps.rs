@@ -26,13 +26,15 @@ fn training<R: Rule + 'static>(
     batch: usize,
     optimizer: fn(&Vec<Linear>) -> Optimizer<R>,
 ) -> Result<Step<'static>> {
-    let layers: Vec<Linear> = widths.windows(2).map(|pair| Linear::new(device, pair[0], pair[1])).collect();
+    let layers: Vec<Linear> =
+        widths.windows(2).map(|pair| Linear::new(device, pair[0], pair[1])).collect();
     let x = Tensor::randn(device, [batch, widths[0]]).eval()?;
     let y = Tensor::randint(device, 0..widths[widths.len() - 1] as i32, [batch]).eval()?;
     let mut optimizer = optimizer(&layers);
     Ok(Box::new(move || {
         let (last, hidden) = layers.split_last().expect("there are layers");
-        let forward = || last.forward(&hidden.iter().fold(x.clone(), |x, layer| layer.forward(&x).tanh()));
+        let forward =
+            || last.forward(&hidden.iter().fold(x.clone(), |x, layer| layer.forward(&x).tanh()));
         optimizer.step(|| forward().cross_entropy(&y))?.item::<f32>().map(drop)
     }))
 }
@@ -58,7 +60,9 @@ fn host_time(name: &str, device: &Device, mut step: Step) -> Result<()> {
         hosts.push(total - kernels as f64 / 5e9);
     }
     let [total, host] = [totals, hosts].map(|seconds| median(seconds) * 1e6);
-    println!("3 layers, batch 32, {name:<5} {total:>6.0} µs a step, {host:>4.0} of them outside kernels");
+    println!(
+        "3 layers, batch 32, {name:<5} {total:>6.0} µs a step, {host:>4.0} of them outside kernels"
+    );
     Ok(())
 }
 
@@ -67,9 +71,13 @@ fn growth(name: &str, mut steps: [Step; 2]) -> Result<()> {
     let mut rounds = Vec::new();
     for _ in 0..8 {
         let [small, large] = &mut steps;
-        rounds.push([median((0..5).map(|_| seconds(small)).collect::<Result<_>>()?), seconds(large)?]);
+        rounds.push([
+            median((0..5).map(|_| seconds(small)).collect::<Result<_>>()?),
+            seconds(large)?,
+        ]);
     }
-    let [small, large] = [0, 1].map(|size| median(rounds[1..].iter().map(|round| round[size]).collect()));
+    let [small, large] =
+        [0, 1].map(|size| median(rounds[1..].iter().map(|round| round[size]).collect()));
     println!("{name:<32} {small:.4} s to {large:.4} s: {:.1} times", large / small);
     Ok(())
 }
@@ -83,7 +91,9 @@ fn main() -> Result<()> {
     let [one, other] = [(); 2].map(|()| Device::cpu());
     growth("entropy, 96 to 960 rows", [entropy(&one, 96)?, entropy(&other, 960)?])?;
     for (depth, width, batch) in [(16, 256, 1024), (100, 32, 32)] {
-        let stack = |depth: usize| training(&Device::cpu(), &vec![width; depth + 1], batch, |model| AdamW::new(model));
+        let stack = |depth: usize| {
+            training(&Device::cpu(), &vec![width; depth + 1], batch, |model| AdamW::new(model))
+        };
         let name = format!("{depth} to {} layers of width {width}", 10 * depth);
         growth(&name, [stack(depth)?, stack(10 * depth)?])?;
     }

@@ -14,7 +14,7 @@ struct Builder {
 
 impl Builder {
     fn add(&mut self, op: Op, inputs: &[NodeId], shape: &[usize]) -> NodeId {
-        let node = Node { op, inputs: inputs.to_vec(), shape: shape.to_vec(), dtype: DType::F32 };
+        let node = Node { op, inputs: inputs.into(), shape: shape.into(), dtype: DType::F32 };
         self.graph.nodes.push(node);
         self.graph.nodes.len() - 1
     }

@@ -202,7 +202,8 @@ impl Copier {
     }
 
     fn push(&mut self, node: &Node, op: Op, inputs: Few<NodeId>) -> NodeId {
-        let copy = graph::Node { op, inputs, shape: Few::from_slice(&node.shape), dtype: node.dtype };
+        let copy =
+            graph::Node { op, inputs, shape: Few::from_slice(&node.shape), dtype: node.dtype };
         self.capture.graph.nodes.push(copy);
         let (id, graph) = (self.capture.origins.len(), &mut self.capture.graph);
         // Leaves are numbered out of order, and are never stored in the arena for long.

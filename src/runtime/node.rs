@@ -124,7 +124,8 @@ impl Node {
         let mut next = Some((self, change));
         while let Some((node, change)) = next {
             let before = node.needs.fetch_add(change, Relaxed);
-            let crosses = (before > 0) != (before + change > 0) && !matches!(node.recipe, Recipe::Value(_));
+            let crosses =
+                (before > 0) != (before + change > 0) && !matches!(node.recipe, Recipe::Value(_));
             let passed_on = if crosses { node.settle(None) } else { 0 };
             if passed_on != 0 {
                 pending.extend(node.inputs.iter().map(|input| (&**input, passed_on)));

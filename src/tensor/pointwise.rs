@@ -190,12 +190,18 @@ impl Tensor {
     #[track_caller]
     pub(super) fn pair(&self, operator: &str, op: BinaryOp, other: impl Operand) -> (Self, Self) {
         let other = other.into_tensor(self);
-        let shape = joint_shape(operator, self.shape(), other.shape());
         let dtype = self.dtype().promote(other.dtype()).promote(match op {
             BinaryOp::Div | BinaryOp::Pow => DType::F32,
             BinaryOp::Add | BinaryOp::Sub => DType::I32,
             _ => DType::Bool,
         });
+        if self.shape() == other.shape() {
+            return (
+                self.cast(dtype),
+                if other.dtype() == dtype { other } else { other.cast(dtype) },
+            );
+        }
+        let shape = joint_shape(operator, self.shape(), other.shape());
         (self.cast(dtype).broadcast_to(&shape), other.cast(dtype).broadcast_to(&shape))
     }
 

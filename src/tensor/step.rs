@@ -2,6 +2,8 @@
 
 use std::sync::Arc;
 
+use rustc_hash::FxHashSet;
+
 use super::{Param, Tensor};
 use crate::runtime::{Device, Handle, Origin, Plan, Request, Value};
 use crate::{Error, Result};
@@ -28,6 +30,8 @@ pub struct Step {
     device: Device,
     outputs: Vec<Tensor>,
     updates: Vec<(Param, Tensor)>,
+    /// The identities of their parameters.
+    updated: FxHashSet<usize>,
     held: Vec<Param>,
     copied: Option<Param>,
 }
@@ -35,8 +39,8 @@ pub struct Step {
 impl Step {
     /// A step that does nothing yet.
     pub fn new(device: &Device) -> Self {
-        let (outputs, updates, held, copied) = Default::default();
-        Self { device: device.clone(), outputs, updates, held, copied }
+        let (outputs, updates, updated, held, copied) = Default::default();
+        Self { device: device.clone(), outputs, updates, updated, held, copied }
     }
 
     /// Adds a tensor to those that the step returns.
@@ -58,7 +62,7 @@ impl Step {
     pub fn update(mut self, param: &Param, value: Tensor) -> Self {
         self.assert_owns(&value);
         param.assert_accepts("update", &value);
-        let is_new = self.updates.iter().all(|(other, _)| other.identity() != param.identity());
+        let is_new = self.updated.insert(param.identity());
         assert!(is_new, "update: {param:?} is updated twice in one step");
         self.updates.push((param.clone(), value));
         self

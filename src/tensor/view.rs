@@ -316,6 +316,9 @@ impl Tensor {
     /// Broadcasts to a shape that is known to fit.
     #[track_caller]
     pub(super) fn broadcast_to(&self, shape: &[usize]) -> Self {
+        if self.shape() == shape {
+            return self.clone();
+        }
         let ones = vec![1; shape.len() - self.rank()];
         self.view(Op::Reshape, &[&ones, self.shape()].concat()).view(Op::Expand, shape)
     }

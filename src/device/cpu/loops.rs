@@ -16,6 +16,7 @@ use super::narrow::Narrow;
 use super::prefetch::Prefetcher;
 use super::strided::Spacing;
 use super::totals::Totals;
+use crate::device::threads;
 use crate::graph::kernel::{Kernel, KernelKind, Launch, RESULT};
 use crate::graph::{BinaryOp, DType};
 
@@ -25,8 +26,7 @@ pub(super) const WORK_PER_TASK: u64 = 1 << 18;
 /// # Safety
 /// The launch must have passed the verifier, and nothing else may use its bindings meanwhile.
 pub(super) unsafe fn run(kernel: &Kernel, launch: &Launch, bindings: &[Words], arguments: &[u32]) {
-    let (threads, worthwhile) =
-        (rayon::current_num_threads(), (launch.work / WORK_PER_TASK) as usize);
+    let (threads, worthwhile) = (threads::count(), (launch.work / WORK_PER_TASK) as usize);
     let mut blocking = Blocking::choose(kernel, launch);
     if worthwhile > 1 {
         blocking.share_out(kernel, launch, threads.min(worthwhile));

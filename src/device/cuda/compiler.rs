@@ -12,8 +12,8 @@ use super::cache;
 use super::loading::{Missing, missing};
 use crate::device::gpu::chain::chain_source;
 use crate::device::gpu::custom::custom_cuda;
-use crate::device::threads::in_pool;
 use crate::device::gpu::{Dialect, Tile, source};
+use crate::device::threads::in_pool;
 use crate::graph::kernel::{Kernel, KernelKind};
 use crate::{Error, ErrorKind, Result};
 

@@ -6,8 +6,8 @@
 use super::Dialect;
 use super::dispatch::{ArgumentLayout, Field};
 use super::template::{fill, unroll};
-use crate::graph::{DType, ReduceOp};
 use crate::graph::kernel::{Bounds, Instruction, Kernel, KernelKind, Operand, RESULT, Register};
+use crate::graph::{DType, ReduceOp};
 
 pub(in crate::device) fn source(kernel: &Kernel, dialect: &Dialect) -> String {
     if let Some(definition) = &kernel.custom {

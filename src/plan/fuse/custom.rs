@@ -32,10 +32,10 @@ pub(super) fn build(
     let Op::Custom { definition, output } = &node.op else { return None };
     let next_id = ids.len();
     let call = Call {
-        id: *ids.entry((definition.clone(), node.inputs.clone())).or_insert(next_id),
+        id: *ids.entry((definition.clone(), node.inputs.to_vec())).or_insert(next_id),
         definition: definition.clone(),
         output: *output,
-        input_shapes: node.inputs.iter().map(|&input| graph.nodes[input].shape.clone()).collect(),
+        input_shapes: node.inputs.iter().map(|&input| graph.nodes[input].shape.to_vec()).collect(),
     };
     let (row, inputs) = (call.part(1), node.inputs.iter().map(|&id| operand(graph, stored, id)));
     let ports = [&definition.outputs[*output]].into_iter().chain(&definition.inputs);

@@ -69,7 +69,7 @@ pub(super) fn fuse(simplified: &Simplified, profile: &Profile) -> Result<Program
         let is_transient = simplified.transient.contains(&id)
             || (matches!(node.op, Op::Pad { .. }) && stored.reason(id) == Reason::Transient);
         value_of[id] = program.add_value(Value {
-            shape: node.shape.clone(),
+            shape: node.shape.to_vec(),
             dtype: node.dtype,
             home,
             transient: profile.optimize && is_transient,

@@ -22,12 +22,12 @@ pub(super) fn build(
     let node = &graph.nodes[root];
     let first_input_shape = || &graph.nodes[node.inputs[0]].shape;
     let whole = Domain::new(&match node.op {
-        Op::Reduce(_) | Op::Scatter { .. } => first_input_shape().clone(),
+        Op::Reduce(_) | Op::Scatter { .. } => first_input_shape().to_vec(),
         Op::Matmul => {
             let (depth, rows) = first_input_shape().split_last().expect("a factor is a matrix");
             [rows, &[node.shape[rows.len()], *depth]].concat()
         }
-        _ => node.shape.clone(),
+        _ => node.shape.to_vec(),
     });
     let mut domain = whole.clone();
     loop {

@@ -12,7 +12,7 @@ impl Rewriter {
     /// The node's shape, with length one along the axes where it is known to be constant.
     pub(super) fn varying_shape(&self, id: NodeId) -> Vec<usize> {
         let node = self.node(self.unexpanded(id));
-        if node.op.is_fill() { vec![1; node.shape.len()] } else { node.shape.clone() }
+        if node.op.is_fill() { vec![1; node.shape.len()] } else { node.shape.to_vec() }
     }
 
     /// The node at `shape`, which lies between its varying shape and its own.
@@ -34,14 +34,14 @@ impl Rewriter {
         let expanded = inputs.first().is_some_and(|&id| self.node(id).op == Op::Expand);
         let small = match op {
             _ if op.is_pointwise() => {
-                let small = joint(&varying).filter(|small| small != shape)?;
+                let small = joint(&varying).filter(|small| small[..] != shape[..])?;
                 let inputs: Vec<NodeId> =
                     inputs.iter().map(|&id| self.shrink(id, &small)).collect();
                 self.add(op.clone(), &inputs, &small, *dtype)
             }
             Op::Gather { axis, .. } => {
                 let small = joint(&[with_axis(&varying[0], *axis, 1), varying[1].clone()])
-                    .filter(|small| small != shape)?;
+                    .filter(|small| small[..] != shape[..])?;
                 let table_shape = with_axis(&small, *axis, self.node(inputs[0]).shape[*axis]);
                 let inputs = [self.shrink(inputs[0], &table_shape), self.shrink(inputs[1], &small)];
                 self.add(op.clone(), &inputs, &small, *dtype)

@@ -49,7 +49,8 @@ impl Rewriter {
             id = self.node(id).inputs[0];
         }
         let shape = self.node(id).shape.clone();
-        let copy = self.push(Node { op: Op::Unary(conversion), inputs: vec![id], shape, dtype });
+        let copy =
+            self.push(Node { op: Op::Unary(conversion), inputs: [id][..].into(), shape, dtype });
         self.out.transient.extend(self.out.transient.contains(&id).then_some(copy));
         views.into_iter().rfold(copy, |id, view| self.unary(view.op, id, &view.shape))
     }

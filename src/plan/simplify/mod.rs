@@ -129,7 +129,7 @@ impl Rewriter {
 
     /// The simplest known node that equals the described one.
     fn add(&mut self, op: Op, inputs: &[NodeId], shape: &[usize], dtype: DType) -> NodeId {
-        let node = Node { op, inputs: inputs.to_vec(), shape: shape.to_vec(), dtype };
+        let node = Node { op, inputs: inputs.into(), shape: shape.into(), dtype };
         if let Some(&id) = self.known.get(&node) {
             return id;
         }
@@ -189,7 +189,7 @@ impl Rewriter {
         let depth = self.node(inputs[0]).shape[shape.len() - 1];
         let factors = match &user.op {
             Op::Permute(order) if *order == shape::transposition(shape.len()) => {
-                vec![self.permute(inputs[1], order), self.permute(inputs[0], order)]
+                [1, 0].into_iter().map(|side| self.permute(inputs[side], order)).collect()
             }
             op if op.is_narrowing() && self.can_round_to(inputs[0], user.dtype) => inputs,
             Op::Reduce(ReduceOp::Sum)
@@ -285,7 +285,7 @@ impl Rewriter {
                 Some(self.permute(input.inputs[0], &order))
             }
             // With one value for each row there are no duplicates to sum, so a comparison does.
-            (Op::Scatter { axis, .. }, _) if with_axis(shape, *axis, 1) == input.shape => {
+            (Op::Scatter { axis, .. }, _) if with_axis(shape, *axis, 1) == *input.shape => {
                 let rows = with_axis(&vec![1; shape.len()], *axis, shape[*axis]);
                 let position = self.add(Op::Iota, &[], &rows, DType::I32);
                 let [position, index, value] =

@@ -133,7 +133,7 @@ impl Rewriter {
 
         let mut add =
             |op: Op, inputs: &[NodeId], shape: &[usize]| self.add(op, inputs, shape, DType::F32);
-        let [one, hidden] = [(1.0, &full), (f32::NEG_INFINITY, &padded)]
+        let [one, hidden] = [(1.0, &full[..]), (f32::NEG_INFINITY, &padded[..])]
             .map(|(x, shape)| add(Op::Literal(f32::to_bits(x)), &[], shape));
         let [x, inside] =
             [inputs[0], one].map(|id| add(Op::Pad { axis: 0, before: 0 }, &[id], &padded));

@@ -72,7 +72,7 @@ impl Rewriter {
             for axis in summed_axes() {
                 inner[find(axis).filter(|&found| input_shape[found] == node.shape[axis])?] = 1;
             }
-            Some(vec![Input::Summed(inner)])
+            Some(vec![Input::Summed(inner.to_vec())])
         };
         match &node.op {
             Op::Unary(UnaryOp::Neg) => Some(vec![summed()]),

@@ -16,6 +16,7 @@ use rayon::prelude::*;
 
 use super::loops::WORK_PER_TASK;
 use super::memory::Words;
+use crate::device::threads;
 use crate::graph::DType;
 use crate::graph::kernel::{Kernel, Launch};
 
@@ -29,7 +30,7 @@ const BLOCK: [usize; 3] = [512, 256, 256];
 /// The launch must have passed the verifier, and nothing else may use its bindings meanwhile.
 pub(super) unsafe fn run(kernel: &Kernel, launch: &Launch, bindings: &[Words]) {
     let product = Product::new(kernel, launch, bindings);
-    let threads = if launch.work > 4 * WORK_PER_TASK { rayon::current_num_threads() } else { 1 };
+    let threads = if launch.work > 4 * WORK_PER_TASK { threads::count() } else { 1 };
     let [height, width] = product.task_size(threads);
     let [rows, columns] = [&product.rows, &product.columns].map(Axes::len);
     let [down, across] = [rows.div_ceil(height), columns.div_ceil(width)];
