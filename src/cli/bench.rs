@@ -34,6 +34,10 @@ pub struct Bench {
     #[arg(long)]
     dry_run: bool,
 
+    /// Before each timed step, print a record and wait for a line, to take turns with a peer
+    #[arg(long, hide = true)]
+    paced: bool,
+
     #[command(flatten)]
     traces: TraceOptions,
 }
@@ -65,6 +69,11 @@ impl Bench {
         let (mut losses, mut seconds) = (vec![loss], Vec::new());
         self.traces.record(&device, || {
             for _ in 0..self.steps {
+                if self.paced {
+                    output.record(json!({ "ready": true }))?;
+                    // If nobody is there to answer, nobody is there to wait for.
+                    _ = std::io::stdin().read_line(&mut String::new());
+                }
                 let started = Instant::now();
                 losses.push(workload.step(&device)?.0);
                 seconds.push(started.elapsed().as_secs_f64());

@@ -100,7 +100,9 @@ impl Node {
         for input in self.distinct_inputs() {
             input.users.fetch_sub(1, Relaxed);
         }
-        pending.append(&mut self.inputs);
+        while let Some(input) = self.inputs.pop() {
+            pending.push(input);
+        }
         if let Recipe::Value(value) = std::mem::replace(&mut self.recipe, Recipe::Scalar(0))
             && let Some(Residence::Unevaluated(recipe)) =
                 Arc::into_inner(value).and_then(|value| value.unloaded())
@@ -120,17 +122,24 @@ impl Node {
     }
 
     fn add_needs(&self, change: isize) {
-        let mut pending = Few::new();
-        let mut next = Some((self, change));
-        while let Some((node, change)) = next {
-            let before = node.needs.fetch_add(change, Relaxed);
-            let crosses =
-                (before > 0) != (before + change > 0) && !matches!(node.recipe, Recipe::Value(_));
-            let passed_on = if crosses { node.settle(None) } else { 0 };
-            if passed_on != 0 {
-                pending.extend(node.inputs.iter().map(|input| (&**input, passed_on)));
+if self.count_needs(change) {
+            self.pass_on_needs();
+        }
+    }
+
+    /// Whether the change calls for [`Self::settle`]. A value has nothing to settle.
+    fn count_needs(&self, change: isize) -> bool {
+        let before = self.needs.fetch_add(change, Relaxed);
+        (before > 0) != (before + change > 0) && !matches!(self.recipe, Recipe::Value(_))
+    }
+
+    fn pass_on_needs(&self) {
+        let mut pending = Few::from_slice(&[self]);
+        while let Some(node) = pending.pop() {
+            let change = node.settle(None);
+            for input in node.inputs.iter().filter(|input| change != 0 && input.count_needs(change)) {
+                pending.push(input);
             }
-            next = pending.pop();
         }
     }
 }
@@ -139,10 +148,16 @@ impl Node {
 impl Drop for Node {
     fn drop(&mut self) {
         self.device.shared.counts.nodes.fetch_sub(1, Relaxed);
+        if self.inputs.is_empty() && !matches!(self.recipe, Recipe::Value(_)) {
+            return;
+        }
         let mut pending = Few::new();
         self.hand_over(&mut pending);
-        while let Some(input) = pending.pop() {
-            if let Some(mut last_owner) = Arc::into_inner(input) {
+        while let Some(mut input) = pending.pop() {
+            // The first way spares a copy, and the second works beside weak references.
+            if let Some(only_owner) = Arc::get_mut(&mut input) {
+                only_owner.hand_over(&mut pending);
+            } else if let Some(mut last_owner) = Arc::into_inner(input) {
                 last_owner.hand_over(&mut pending);
             }
         }

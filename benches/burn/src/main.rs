@@ -1,5 +1,6 @@
 //! `burn-peer WORKLOAD STEPS` runs one of `tightrope bench`'s workloads in burn, on the default wgpu
-//! adapter with fusion and autotuning, and prints one line of JSON.
+//! adapter with fusion and autotuning, and prints JSON. Before each timed step it waits for a line,
+//! to take turns as `compare.py` expects.
 
 use std::time::Instant;
 
@@ -26,7 +27,7 @@ fn symmetric(device: &Device, shape: [usize; 2], seed: u64, bound: f64) -> Tenso
 }
 
 struct Report {
-    loss: f32,
+    losses: Vec<f32>,
     grad_norm: Option<f64>,
     median_step_seconds: f64,
 }
@@ -48,16 +49,18 @@ fn measure<const D: usize>(
         let all = leaves.iter().map(|leaf| leaf.grad(&gradients).expect("a leaf has a gradient"));
         all.map(|gradient| f64::from(gradient.square().sum().into_scalar::<f32>())).sum::<f64>().sqrt()
     });
-    let timed = |_| {
+    (0..WARM_UP_STEPS).for_each(|_| _ = step());
+    let (mut losses, mut seconds) = (vec![loss], Vec::new());
+    for _ in 0..steps {
+        println!(r#"{{"ready": true}}"#);
+        _ = std::io::stdin().read_line(&mut String::new());
         let started = Instant::now();
-        step();
-        started.elapsed().as_secs_f64()
-    };
-    let mut seconds: Vec<f64> = (0..WARM_UP_STEPS + steps).map(timed).collect();
-    let seconds = &mut seconds[WARM_UP_STEPS..];
+        losses.push(step().0);
+        seconds.push(started.elapsed().as_secs_f64());
+    }
     seconds.sort_by(f64::total_cmp);
     let median_step_seconds = f64::midpoint(seconds[(steps - 1) / 2], seconds[steps / 2]);
-    Report { loss, grad_norm, median_step_seconds }
+    Report { losses, grad_norm, median_step_seconds }
 }
 
 fn run(workload: &str, device: &Device, steps: usize) -> Option<Report> {
@@ -93,12 +96,11 @@ fn main() -> Result<(), &'static str> {
     let [_, workload, steps] = &Vec::from_iter(std::env::args())[..] else { return Err(USAGE) };
     let steps = steps.parse().ok().filter(|&steps| steps > 0).ok_or(USAGE)?;
     let device = Device::wgpu(DeviceKind::DefaultDevice);
-    let Report { loss, grad_norm, median_step_seconds } = run(workload, &device, steps).ok_or(USAGE)?;
+    let Report { losses, grad_norm, median_step_seconds } = run(workload, &device, steps).ok_or(USAGE)?;
     let grad_norm = grad_norm.map_or("null".to_owned(), |norm| norm.to_string());
-    let reserved = device.memory_pool_usage().map(|usage| usage.bytes_reserved);
-    let reserved = reserved.map_or("null".to_owned(), |bytes| bytes.to_string());
+    let reserved = device.memory_pool_usage().ok_or("burn reports no memory")?.bytes_reserved;
     println!(
-        r#"{{"losses": [{loss}], "grad_norm": {grad_norm}, "median_step_seconds": {median_step_seconds}, "peak_bytes": {reserved}}}"#
+        r#"{{"losses": {losses:?}, "grad_norm": {grad_norm}, "median_step_seconds": {median_step_seconds}, "peak_bytes": {reserved}}}"#
     );
     Ok(())
 }

@@ -31,7 +31,8 @@ pub(super) struct Block {
 }
 
 impl Block {
-    /// The block where it lies, or else a copy, which has its elements only if it `is_read`.
+    /// The block where it lies, or else a copy, which has its elements only if it `is_read`. If a
+    /// side is `wanted`, the block is contiguous along that.
     ///
     /// # Safety
     /// The block must lie inside the matrix, and be free of races.
@@ -41,11 +42,13 @@ impl Block {
         sides: [&Axes; 2],
         ranges: [Range<usize>; 2],
         is_read: bool,
+        wanted: Option<usize>,
     ) -> Strided {
         let (operand, spacing) = (matrix.operand, sides.map(|side| side.run(matrix.operand)));
         let runs = |side: usize| sides[side].runs(operand, ranges[side].clone());
         self.lines.clear();
-        if !matrix.dtype.is_narrow() && runs(0).nth(1).is_none() && runs(1).nth(1).is_none() {
+        let suits = !matrix.dtype.is_narrow() && wanted.is_none_or(|side| spacing[side].1 == 1);
+        if suits && runs(0).nth(1).is_none() && runs(1).nth(1).is_none() {
             let corner = [0, 1].map(|side| sides[side].offset(operand, ranges[side].start));
             let first = (matrix.first + corner[0] + corner[1]) as isize;
             let first = matrix.memory.as_ptr().cast::<f32>().wrapping_offset(first);
@@ -57,7 +60,7 @@ impl Block {
             (run, 1) => run.min(ranges[side].len()),
             _ => 1,
         };
-        let along = usize::from(reach(1) >= reach(0));
+        let along = wanted.unwrap_or(usize::from(reach(1) >= reach(0)));
         for (offset, len) in runs(1 - along) {
             let step = spacing[1 - along].1;
             self.lines.extend((0..len as i32).map(|n| matrix.first + offset + n * step));

@@ -122,13 +122,17 @@ impl<'a> Product<'a> {
         });
         let (sides, depth) = (self.sides(), self.depth.len());
         let slab = depth.div_ceil(depth.div_ceil(self.limits()[2]));
+        // `gemm` has to transpose a factor that runs along the depth if its side is the result's
+        // contiguous one. Over a long depth, it pays to make that the smaller factor.
+        let is_turned = depth > 8 * slab && self.depth.run(A).1 == 1 && self.depth.run(B).1 == 1;
+        let contiguous = is_turned.then_some(usize::from(columns.len() <= rows.len()));
         // SAFETY: the blocks lie inside their matrices, and the rest is passed on to the caller.
         unsafe {
-            let result = sums.open(c, sides[C], [rows.clone(), columns.clone()], self.accumulates);
+            let result = sums.open(c, sides[C], [rows.clone(), columns.clone()], self.accumulates, contiguous);
             for start in (0..depth).step_by(slab) {
                 let depths = start..depth.min(start + slab);
-                let a = left.open(a, sides[A], [rows.clone(), depths.clone()], true);
-                let b = right.open(b, sides[B], [depths.clone(), columns.clone()], true);
+                let a = left.open(a, sides[A], [rows.clone(), depths.clone()], true, None);
+                let b = right.open(b, sides[B], [depths.clone(), columns.clone()], true, None);
                 let sizes = [rows.len(), columns.len(), depths.len()];
                 gemm(sizes, [result, a, b], self.accumulates || start > 0);
             }
