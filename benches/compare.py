@@ -30,7 +30,9 @@ from torch_ceilings import seconds
 ROOT = Path(__file__).resolve().parent.parent
 MIB = 2**20
 TOLERANCE = 2e-4
-"""For losses and gradient norms, relative to their size."""
+"""For the gradient's norm and the first three losses, relative to their size."""
+LATE_TOLERANCE = 1e-2
+"""For later losses, because each step of training magnifies the rounding of those before."""
 SETTLING_SECONDS = 0.25
 """Idle threads spin for a while after a step, and would slow down the next contestant's."""
 
@@ -121,10 +123,12 @@ def ceilings() -> tuple[float, float]:
 
 def check_agreement(name: str, ours: Record, peer: Record) -> None:
     pairs = [*zip(ours["losses"], peer["losses"], strict=True)]
-    # A step with an optimizer never stores its gradients, and its later losses check them instead.
-    pairs += [(ours["grad_norm"], peer["grad_norm"])] if ours["grad_norm"] is not None else []
-    if not all(math.isclose(mine, theirs, rel_tol=TOLERANCE) for mine, theirs in pairs):
-        sys.exit(f"{name}: the results disagree: {pairs}")
+    early, late = pairs[:3], pairs[3:]
+    # A step with an optimizer never stores its gradients, and its next loss checks them instead.
+    early += [(ours["grad_norm"], peer["grad_norm"])] if ours["grad_norm"] is not None else []
+    for group, tolerance in ((early, TOLERANCE), (late, LATE_TOLERANCE)):
+        if not all(math.isclose(mine, theirs, rel_tol=tolerance) for mine, theirs in group):
+            sys.exit(f"{name}: the results disagree: {group}")
 
 
 def compare(name: str, args: argparse.Namespace) -> list[Row]:
