@@ -2,7 +2,7 @@
 
 use super::*;
 use crate::graph::{
-    BinaryOp, Costs, DType, Limits, Node, Op, ReduceOp, TierCosts, UnaryOp, Update,
+    BinaryOp, Costs, DType, Large, Limits, Node, Op, ReduceOp, TierCosts, UnaryOp, Update,
 };
 
 #[derive(Default)]
@@ -10,6 +10,7 @@ struct Builder {
     graph: Graph,
     sources: usize,
     tier: Option<TierCosts>,
+    large: Option<Large>,
 }
 
 impl Builder {
@@ -29,7 +30,7 @@ impl Builder {
             &self.graph,
             &Profile {
                 limits,
-                costs: Costs::CPU,
+                costs: Costs { large: self.large, ..Costs::CPU },
                 tier: self.tier,
                 tier_bytes: u64::MAX,
                 scrub: false,
@@ -94,6 +95,22 @@ fn work_beneath_a_broadcast_is_done_at_the_small_shape() {
     let exp = b.add(Op::Unary(UnaryOp::Exp), &[expanded], &[1000, 64]);
     b.graph.outputs.push(exp);
     assert_eq!(b.plan(Limits::default(), u64::MAX).flops, 64);
+}
+
+#[test]
+fn a_product_takes_on_a_map_only_if_that_overwrites_it() {
+    for (is_kept, epilogues) in [(false, 1), (true, 0)] {
+        let large = Some(Large { points: 1, tile: [64, 64], tiles: 1 });
+        let mut b = Builder { large, ..Builder::default() };
+        let [x, weight] = [(); 2].map(|()| b.source(&[64, 64]));
+        let product = b.add(Op::Matmul, &[x, weight], &[64, 64]);
+        let hidden = b.add(Op::Unary(UnaryOp::Tanh), &[product], &[64, 64]);
+        let last = b.add(Op::Matmul, &[hidden, if is_kept { product } else { weight }], &[64, 64]);
+        b.graph.outputs.push(last);
+        let plan = b.plan(Limits::default(), u64::MAX);
+        let joined = plan.launches.iter().filter(|launch| launch.with_epilogue.is_some());
+        assert_eq!((plan.launches.len(), joined.count()), (3, epilogues));
+    }
 }
 
 #[test]

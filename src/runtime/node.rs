@@ -122,7 +122,7 @@ impl Node {
     }
 
     fn add_needs(&self, change: isize) {
-if self.count_needs(change) {
+        if self.count_needs(change) {
             self.pass_on_needs();
         }
     }
@@ -137,7 +137,8 @@ if self.count_needs(change) {
         let mut pending = Few::from_slice(&[self]);
         while let Some(node) = pending.pop() {
             let change = node.settle(None);
-            for input in node.inputs.iter().filter(|input| change != 0 && input.count_needs(change)) {
+            for input in node.inputs.iter().filter(|input| change != 0 && input.count_needs(change))
+            {
                 pending.push(input);
             }
         }

@@ -14,6 +14,7 @@ mod custom;
 mod devices;
 mod explain;
 mod failures;
+mod fast_paths;
 mod files;
 mod fixtures;
 mod graph;

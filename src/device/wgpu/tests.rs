@@ -2,18 +2,118 @@ use std::io::Write;
 
 use super::*;
 use crate::ErrorKind;
+use crate::graph::kernel::{
+    Addressing, Body, Bounds, Instruction, KernelKind, Launch, Operand, Region,
+};
+use crate::graph::{DType, ReduceOp};
+
+async fn started() -> Option<Wgpu> {
+    match Wgpu::open(Limits::default(), Ledger::new()).await {
+        Ok(mut backend) => backend.start().await.map(|()| Some(backend)).unwrap(),
+        Err(error) => {
+            assert!(std::env::var_os("TIGHTROPE_NO_SKIP").is_none(), "wgpu: {error}");
+            writeln!(std::io::stderr(), "wgpu: skipped ({error})").unwrap();
+            None
+        }
+    }
+}
+
+/// Runs a large nest whose last axis is serial. Each operand has its strides, and its contents.
+async fn run(
+    backend: &mut Wgpu,
+    kind: KernelKind,
+    extents: &[usize],
+    operands: &[(&[i32], &[f32])],
+) -> Vec<f32> {
+    let load = Body::single(Instruction::Load { access: 1, displacement: None }, DType::F32);
+    let operand =
+        |binding| Operand { binding: Some(binding), bounds: Bounds::Inside, narrow: None };
+    let kernel = Kernel {
+        kind,
+        body: Arc::new(if kind == KernelKind::Matmul { Body::default() } else { load }),
+        rank: extents.len(),
+        parallel: extents.len() - 1,
+        operands: (0..operands.len()).map(operand).collect(),
+        custom: None,
+        stages: Vec::new(),
+        is_large: true,
+    };
+    let (mut buffers, mut bindings, mut accesses) = (Vec::new(), Vec::new(), Vec::new());
+    for (buffer, (strides, contents)) in operands.iter().enumerate() {
+        let bytes = crate::graph::aligned(contents.len(), DType::F32);
+        buffers.push(Arc::new(backend.allocate(bytes).await.unwrap()));
+        backend.write(&buffers[buffer], 0, bytemuck::cast_slice(contents)).await.unwrap();
+        bindings.push(Region { buffer, offset: 0, bytes });
+        accesses.push(Addressing { offset: 0, strides: strides.to_vec(), last: 0, gate: [0; 2] });
+    }
+    let launches = &[Launch {
+        kernel: 0,
+        extents: extents.to_vec(),
+        accesses,
+        bindings,
+        scalars: Vec::new(),
+        accumulate: false,
+        work: 0,
+        workspace: None,
+        custom: None,
+        chain: None,
+        with_epilogue: None,
+    }];
+    let kernels = &backend.compile(&[&kernel]).await.unwrap();
+    let batch = Batch { launches, kernels, buffers: &buffers, arguments: &[], is_timed: false };
+    backend.submit(batch).await.unwrap();
+    let mut result = operands[0].1.to_vec();
+    backend.read(&buffers[0], 0, bytemuck::cast_slice_mut(&mut result)).await.unwrap();
+    result
+}
+
+/// Whichever kind the adapter is, it would never use the other's.
+#[test]
+fn the_tiles_of_gpus_and_of_software_both_multiply() {
+    pollster::block_on(async {
+        let Some(mut backend) = started().await else { return };
+        let [m, n, k] = [140, 131, 36];
+        let [a, b] =
+            [m * k, k * n].map(|len| Vec::from_iter((0..len).map(|at| (at * at % 13) as f32)));
+        let product =
+            |at: usize| (0..k).map(|d| a[at / n * k + d] * b[d * n + at % n]).sum::<f32>();
+        let (want, zeros) = (Vec::from_iter((0..m * n).map(product)), vec![0.0; m * n]);
+        let operands = [(&[131, 1, 0][..], &zeros[..]), (&[36, 0, 1], &a), (&[0, 1, 131], &b)];
+        for tile in [HARDWARE_TILE, SOFTWARE_TILE] {
+            backend.dialect = wgsl(tile, false);
+            assert_eq!(run(&mut backend, KernelKind::Matmul, &[m, n, k], &operands).await, want);
+        }
+    });
+}
+
+#[test]
+fn reductions_give_the_same_bits_with_subgroups_as_without() {
+    pollster::block_on(async {
+        let Some(mut backend) = started().await else { return };
+        let offered = backend.dialect;
+        let terms = Vec::from_iter((0..6 * 1001).map(|at| 1.0 / (1 + at % 97) as f32));
+        for strides in [[1001, 1], [1, 6]] {
+            let operands = [(&[1, 0][..], &[0.0; 6][..]), (&strides, &terms)];
+            let mut sums = Vec::new();
+            for dialect in [offered, wgsl(SOFTWARE_TILE, false)] {
+                backend.dialect = dialect;
+                sums.push(
+                    run(&mut backend, KernelKind::Reduce(ReduceOp::Sum), &[6, 1001], &operands)
+                        .await,
+                );
+            }
+            assert_eq!(sums[0], sums[1]);
+            let last: f32 =
+                terms[5 * strides[0] as usize..].iter().step_by(strides[1] as usize).sum();
+            assert!((sums[0][5] - last).abs() < 1e-3, "{} is not {last}", sums[0][5]);
+        }
+    });
+}
 
 #[test]
 fn reads_from_a_lost_device_are_errors() {
     pollster::block_on(async {
-        let mut backend = match Wgpu::open(Limits::default(), Ledger::new()).await {
-            Ok(backend) => backend,
-            Err(error) => {
-                assert!(std::env::var_os("TIGHTROPE_NO_SKIP").is_none(), "wgpu: {error}");
-                return writeln!(std::io::stderr(), "wgpu: skipped ({error})").unwrap();
-            }
-        };
-        backend.start().await.unwrap();
+        let Some(mut backend) = started().await else { return };
         let buffer = backend.allocate(256).await.unwrap();
         backend.write(&buffer, 4, &[7, 8]).await.unwrap();
         let mut words = [0; 2];

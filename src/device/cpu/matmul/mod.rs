@@ -128,7 +128,13 @@ impl<'a> Product<'a> {
         let contiguous = is_turned.then_some(usize::from(columns.len() <= rows.len()));
         // SAFETY: the blocks lie inside their matrices, and the rest is passed on to the caller.
         unsafe {
-            let result = sums.open(c, sides[C], [rows.clone(), columns.clone()], self.accumulates, contiguous);
+            let result = sums.open(
+                c,
+                sides[C],
+                [rows.clone(), columns.clone()],
+                self.accumulates,
+                contiguous,
+            );
             for start in (0..depth).step_by(slab) {
                 let depths = start..depth.min(start + slab);
                 let a = left.open(a, sides[A], [rows.clone(), depths.clone()], true, None);
