@@ -171,7 +171,10 @@ def compare(name: str, args: argparse.Namespace) -> list[Row]:
             setting=f"{workload.device}, {match.setting()}",
             peer={"compile": "compiled"}.get(match.peer, match.peer),
             seconds=(spent, theirs["median_step_seconds"]),
-            peaks=(mine["peak_bytes"], theirs.get("peak_bytes") or theirs["peak_live_tensor_bytes"]),
+            peaks=(
+                mine["peak_bytes"],
+                theirs.get("peak_bytes") or theirs["peak_live_tensor_bytes"],
+            ),
             target=match.target,
             share=f"{amount / spent / ceiling:.0%} of {ceiling / 1e9:.0f} {unit}",
         )

@@ -9,6 +9,9 @@ const MOST_BANDS: usize = 4;
 /// A band is worth its launches if it has this many queries, and this many scores.
 const LEAST_BAND_QUERIES: usize = 64;
 const LEAST_BAND_SCORES: usize = 1 << 17;
+/// The bands' results and gradients take about seven times an input's memory, so with more elements
+/// than this in one, the memory is worth more than the time.
+const MOST_BANDED_ELEMENTS: usize = 1 << 21;
 
 /// The options of [`Tensor::attention`].
 ///
@@ -69,8 +72,8 @@ impl Tensor {
     /// that may see no key gives zeros, and gets a zero gradient.
     ///
     /// Memory is linear in the length at any budget, both ways: the scores exist a few rows at a
-    /// time, and the backward pass computes them again. Most of those that a causal mask hides are
-    /// never computed.
+    /// time, and the backward pass computes them again. For inputs of up to 8 MiB each, most of
+    /// those that a causal mask hides are never computed.
     #[track_caller]
     pub fn attention(&self, keys: &Self, values: &Self, options: Attention) -> Self {
         let Some([q, k, v]) = common_shapes(self.shape(), keys.shape(), values.shape()) else {
@@ -89,7 +92,8 @@ impl Tensor {
         let (length, count) =
             (self.size(-2), scores.iter().fold(1, |n: usize, &m| n.saturating_mul(m)));
         let bands = MOST_BANDS.min(length / LEAST_BAND_QUERIES).min(count / LEAST_BAND_SCORES);
-        if !options.causal || bands < 2 {
+        let is_small = [&queries, &keys, &values].iter().all(|x| x.numel() <= MOST_BANDED_ELEMENTS);
+        if !options.causal || bands < 2 || !is_small {
             return queries.attend(&keys, &values, 0, &options);
         }
         let (height, mut parts) = (length.div_ceil(bands), Vec::new());
@@ -98,7 +102,11 @@ impl Tensor {
             let seen = keys.size(-2).min(first + rows);
             let mut options = options.clone();
             if let Some(mask) = &mut options.mask {
-                *mask = mask.broadcast_to(&scores).narrow(-2, first, rows).narrow(-1, 0, seen);
+                for (axis, start, len) in [(-2, first, rows), (-1, 0, seen)] {
+                    if mask.rank() as isize + axis >= 0 && mask.size(axis) > 1 {
+                        *mask = mask.narrow(axis, start, len);
+                    }
+                }
             }
             let (keys, values) = (keys.narrow(-2, 0, seen), values.narrow(-2, 0, seen));
             parts.push(queries.narrow(-2, first, rows).attend(&keys, &values, first, &options));

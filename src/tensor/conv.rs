@@ -141,7 +141,8 @@ impl Tensor {
         // Unless that unfolds far more, the input's gradient is best found as a convolution too.
         let turns = windows.iter().all(|w| w.stride == 1 && w.padding <= (w.size - 1) * w.dilation)
             && windows.iter().any(|window| window.size > 1)
-            && (1..=2 * self.size(1)).contains(&outputs);
+            && (1..=2 * self.size(1)).contains(&outputs)
+            && self.numel() > 0;
         if !turns {
             return y;
         }

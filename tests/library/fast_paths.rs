@@ -56,6 +56,7 @@ fn convolutions_match_plain_loops() {
         ([2, 8, 17, 9], [8, 1, 3, 3], [1, 0, 1]),
         ([2, 3, 30, 31], [16, 3, 7, 7], [2, 3, 1]),
         ([2, 4, 9, 40], [4, 4, 2, 2], [1, 3, 1]),
+        ([1, 1, 0, 3], [1, 1, 2, 2], [1, 1, 1]),
         ([9, 20, 7, 7], [600, 20, 1, 1], [1, 0, 1]),
     ];
     for (input @ [batch, channels, height, width], weight, [stride, padding, dilation]) in cases {

@@ -17,7 +17,11 @@ fn uniform(seed: u64, position: usize) -> f64 {
     ((z ^ (z >> 31)) >> 40) as f64 / f64::from(1 << 24)
 }
 
-fn from_fn<const D: usize>(device: &Device, shape: [usize; D], at: impl Fn(usize) -> f32) -> Tensor<D> {
+fn from_fn<const D: usize>(
+    device: &Device,
+    shape: [usize; D],
+    at: impl Fn(usize) -> f32,
+) -> Tensor<D> {
     let values: Vec<f32> = (0..shape.iter().product()).map(at).collect();
     Tensor::from_data(TensorData::new(values, shape), device)
 }
@@ -47,7 +51,9 @@ fn measure<const D: usize>(
     let (loss, gradients) = step();
     let grad_norm = gradients.map(|gradients| {
         let all = leaves.iter().map(|leaf| leaf.grad(&gradients).expect("a leaf has a gradient"));
-        all.map(|gradient| f64::from(gradient.square().sum().into_scalar::<f32>())).sum::<f64>().sqrt()
+        all.map(|gradient| f64::from(gradient.square().sum().into_scalar::<f32>()))
+            .sum::<f64>()
+            .sqrt()
     });
     (0..WARM_UP_STEPS).for_each(|_| _ = step());
     let (mut losses, mut seconds) = (vec![loss], Vec::new());
@@ -75,7 +81,9 @@ fn run(workload: &str, device: &Device, steps: usize) -> Option<Report> {
             let weight = |seed| symmetric(&tracked, [256, 256], seed, 0.125).require_grad();
             let weights: Vec<Tensor<2>> = (100..116).map(weight).collect();
             let layer = |x: Tensor<2>, weight: &Tensor<2>| x.matmul(weight.clone()).tanh();
-            measure(device, steps, &weights, || weights.iter().fold(x.clone(), layer).square().mean())
+            measure(device, steps, &weights, || {
+                weights.iter().fold(x.clone(), layer).square().mean()
+            })
         }
         "entropy-small" => {
             let shape @ [_, classes, height, width] = [1, 192, 96, 1248];
@@ -96,7 +104,8 @@ fn main() -> Result<(), &'static str> {
     let [_, workload, steps] = &Vec::from_iter(std::env::args())[..] else { return Err(USAGE) };
     let steps = steps.parse().ok().filter(|&steps| steps > 0).ok_or(USAGE)?;
     let device = Device::wgpu(DeviceKind::DefaultDevice);
-    let Report { losses, grad_norm, median_step_seconds } = run(workload, &device, steps).ok_or(USAGE)?;
+    let Report { losses, grad_norm, median_step_seconds } =
+        run(workload, &device, steps).ok_or(USAGE)?;
     let grad_norm = grad_norm.map_or("null".to_owned(), |norm| norm.to_string());
     let reserved = device.memory_pool_usage().ok_or("burn reports no memory")?.bytes_reserved;
     println!(

@@ -50,13 +50,19 @@ impl Blocking {
             let (points, is_serial) = (launch.extents[axis].min(room), axis >= kernel.parallel);
             (points > 1).then_some(Side { axis, points, is_serial })
         };
-        let candidates = (0..kernel.rank).filter_map(|axis| side(axis, BLOCK)).flat_map(|across| {
-            // A scatter adds its terms in the order of their axes.
-            let others = (0..kernel.rank)
-                .filter(move |&axis| axis != across.axis && kernel.kind != KernelKind::Scatter);
-            let downs = others.filter_map(move |axis| side(axis, BLOCK / across.points));
-            downs.map(Some).chain([None]).map(move |down| Self { down, across: Some(across) })
-        });
+        // A scatter adds its terms in the order of their axes.
+        let keeps_order = |&axis: &usize| {
+            kernel.kind != KernelKind::Scatter || axis < kernel.parallel || axis + 1 == kernel.rank
+        };
+        let candidates = (0..kernel.rank)
+            .filter(keeps_order)
+            .filter_map(|axis| side(axis, BLOCK))
+            .flat_map(|across| {
+                let others = (0..kernel.rank)
+                    .filter(move |&axis| axis != across.axis && kernel.kind != KernelKind::Scatter);
+                let downs = others.filter_map(move |axis| side(axis, BLOCK / across.points));
+                downs.map(Some).chain([None]).map(move |down| Self { down, across: Some(across) })
+            });
         let costed =
             candidates.map(|blocking| (blocking.cycles_per_point(kernel, launch), blocking));
         costed.min_by(|a, b| a.0.total_cmp(&b.0)).map_or_else(Self::default, |(_, best)| best)

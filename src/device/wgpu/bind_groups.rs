@@ -4,8 +4,11 @@ use rustc_hash::FxHashMap;
 
 use super::pipeline::{ARGUMENTS_BINDING, Pipeline};
 
-/// A generation ends with this many, and those that the next does not use are dropped.
-const GENERATION: usize = 1 << 13;
+/// A generation ends after this many steps, and the groups that the next does not use are dropped.
+/// Each step has a few that can never be used again, such as that of its loss.
+const GENERATION_STEPS: usize = 4;
+/// Drivers bound the number of groups, so beyond this many they are made for one use.
+const MOST_KEPT: usize = 1 << 13;
 
 /// A buffer, an offset and a size.
 pub(super) type Range = (wgpu::Buffer, u64, u64);
@@ -15,6 +18,7 @@ pub(super) type Range = (wgpu::Buffer, u64, u64);
 pub(super) struct BindGroups {
     /// The current generation, and the one before.
     known: [FxHashMap<(wgpu::BindGroupLayout, Vec<Range>), wgpu::BindGroup>; 2],
+    steps: usize,
 }
 
 impl BindGroups {
@@ -24,14 +28,23 @@ impl BindGroups {
         device: &wgpu::Device,
         pipeline: &Pipeline,
         ranges: Vec<Range>,
-    ) -> &wgpu::BindGroup {
-        if self.known[0].len() >= GENERATION {
+    ) -> wgpu::BindGroup {
+        let ([current, earlier], key) = (&mut self.known, (pipeline.layout.clone(), ranges));
+        if let Some(group) = current.get(&key) {
+            return group.clone();
+        }
+        let group = earlier.remove(&key).unwrap_or_else(|| create(device, &key.0, &key.1));
+        if current.len() < MOST_KEPT {
+            current.insert(key, group.clone());
+        }
+        group
+    }
+
+    pub fn end_step(&mut self) {
+        self.steps = (self.steps + 1) % GENERATION_STEPS;
+        if self.steps == 0 {
             self.known[1] = std::mem::take(&mut self.known[0]);
         }
-        let [current, earlier] = &mut self.known;
-        current.entry((pipeline.layout.clone(), ranges)).or_insert_with_key(|key| {
-            earlier.remove(key).unwrap_or_else(|| create(device, &key.0, &key.1))
-        })
     }
 
     /// Forgets those that may have been made in a failed call.

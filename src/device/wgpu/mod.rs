@@ -186,6 +186,11 @@ impl Backend for Wgpu {
         self.gpu.idle().boxed()
     }
 
+    fn end_step(&mut self) -> Pending<'_, ()> {
+        self.bind_groups.end_step();
+        self.wait()
+    }
+
     #[cfg(test)]
     fn lose(&self) {
         self.gpu.device.destroy();

@@ -55,7 +55,7 @@ impl<'a> Submission<'a> {
             let mut pass = encoder.begin_compute_pass(&wgpu::ComputePassDescriptor::default());
             for (pipeline, ranges, offset, groups) in self.dispatches.drain(..) {
                 pass.set_pipeline(&pipeline.compiled);
-                pass.set_bind_group(0, self.bind_groups.get(device, pipeline, ranges), &[offset]);
+                pass.set_bind_group(0, &self.bind_groups.get(device, pipeline, ranges), &[offset]);
                 pass.dispatch_workgroups(groups, 1, 1);
             }
         });
