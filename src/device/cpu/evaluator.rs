@@ -179,8 +179,8 @@ impl<'a> Evaluator<'a> {
         let view = slice_from_raw_parts(in_place.unwrap_or(out.as_ptr()), out.len());
         self.views[step.register] = view;
         // SAFETY: these words have just been computed.
-        self.taken[step.register] =
-            if step.decides { sides_taken(unsafe { &*view }) } else { [true; 2] };
+        let words = unsafe { &*view };
+        self.taken[step.register] = if step.decides { sides_taken(words) } else { [true; 2] };
         Ok(())
     }
 
