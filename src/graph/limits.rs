@@ -143,12 +143,13 @@ impl Large {
 }
 
 impl Costs {
-    /// From `benches/costs.rs`, on two cores with AVX2.
+    /// The rates have the ratios that `benches/costs.rs` measures. A launch counts about three times
+    /// what it measures, for the threads that a real one wakes and the factors that it packs again.
     pub const CPU: Self = Self {
-        launch_seconds: 2e-6,
-        matmul_flops_per_second: 1.4e11,
-        pointwise_flops_per_second: 7e9,
-        bytes_per_second: 1.6e10,
+        launch_seconds: 5e-6,
+        matmul_flops_per_second: 2e11,
+        pointwise_flops_per_second: 1e10,
+        bytes_per_second: 2e10,
         parallel_results: 64,
         parallel_rows: 1,
         large: None,
