@@ -49,12 +49,12 @@ def plot(rows: list[Row], path: Path) -> None:
     labels = [f"{row.workload} ({row.setting}) / {row.peer}" for row in rows]
     ratios = {
         "time": [row.ratio() for row in rows],
-        "peak memory": [row.peaks[0] / row.peaks[1] for row in rows],
+        "peak": [row.peaks[0] / row.peaks[1] for row in rows],
     }
     for panel, (name, values) in zip(panels, ratios.items(), strict=True):
         bars = panel.barh(labels, values, color=OURS)
         panel.bar_label(bars, fmt="%.2f", padding=3)
         panel.axvline(1, color=THEIRS)
-        panel.set(title=f"our {name} over the peer's", xlim=(0, 1.2 * max(1, *values)))
+        panel.set(title=f"{name}, ours over theirs", xlim=(0, 1.2 * max(1, *values)))
     panels[0].invert_yaxis()
     figure.savefig(path, metadata={"Date": None})
