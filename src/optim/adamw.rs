@@ -1,6 +1,7 @@
 //! Adam with decoupled weight decay.
 
-use super::optimizer::{Optimizer, Rule, Tracked, sealed};
+use super::rule::{Tracked, sealed};
+use super::{Optimizer, Rule};
 use crate::nn::Module;
 use crate::{Step, Tensor};
 

@@ -21,12 +21,14 @@
 mod adamw;
 mod group;
 mod optimizer;
+mod rule;
 mod schedule;
 mod sgd;
 mod state;
 
 pub use adamw::{AdamW, AdamWRule};
 pub use group::Group;
-pub use optimizer::{Optimizer, Rule};
+pub use optimizer::Optimizer;
+pub use rule::Rule;
 pub use schedule::Schedule;
 pub use sgd::{Sgd, SgdRule};

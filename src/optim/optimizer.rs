@@ -1,65 +1,14 @@
 //! What all optimizers share: steps, accumulation and clipping.
 
-use super::Schedule;
 use super::group::Overrides;
+use super::rule::Tracked;
+use super::{Rule, Schedule};
 use crate::nn::Module;
 use crate::runtime::Origin;
 use crate::tensor::{gradients, running_updates};
 use crate::{
     DType, Error, ErrorKind, Hint, Offload, Outputs, Param, Plan, Result, Role, Step, Tensor,
 };
-
-/// How a gradient changes a parameter. For a rule of your own, build a [`Step`].
-///
-/// ```
-/// use tightrope::optim::{AdamW, Optimizer, Rule, Sgd};
-/// use tightrope::{Device, nn::Linear};
-///
-/// fn halve_rate(optimizer: &mut Optimizer<impl Rule>) {
-///     optimizer.set_lr(optimizer.next_lr() / 2.0);
-/// }
-///
-/// let model = Linear::new(&Device::cpu(), 4, 1);
-/// halve_rate(&mut AdamW::new(&model));
-/// halve_rate(&mut Sgd::new(&model));
-/// ```
-pub trait Rule: sealed::Rule {}
-
-pub(super) mod sealed {
-    use super::{Step, Tensor, Tracked};
-
-    pub trait Rule: Send + Sync {
-        /// The names of the tensors that it keeps for each parameter. They start as zeros.
-        const STATE: &[&str];
-
-        fn has_state(&self) -> bool {
-            true
-        }
-
-        /// `rates` are the learning rate and the weight decay.
-        fn update(&self, step: Step, tracked: &Tracked, gradient: &Tensor, rates: [f64; 2])
-        -> Step;
-    }
-}
-
-/// A parameter and what is kept for it. None of that takes memory until a step uses it.
-#[derive(Debug)]
-pub struct Tracked {
-    pub(super) path: String,
-    pub(super) param: Param,
-    pub(super) own: Overrides,
-    pub(super) state: Vec<Param>,
-    pub(super) steps: u64,
-    pub(super) accumulated: Param,
-    pub(super) is_accumulating: bool,
-}
-
-impl Tracked {
-    /// Adds the parameter's update to a step. Arithmetic gives `f32`, whatever the parameter's type.
-    pub(super) fn assign(&self, step: Step, weight: &Tensor) -> Step {
-        step.update(&self.param, weight.cast(self.param.tensor().dtype()))
-    }
-}
 
 /// Trains a module's parameters by a [`Rule`]. Make one with [`AdamW`](super::AdamW) or
 /// [`Sgd`](super::Sgd).

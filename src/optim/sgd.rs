@@ -1,6 +1,7 @@
 //! Stochastic gradient descent.
 
-use super::optimizer::{Optimizer, Rule, Tracked, sealed};
+use super::rule::{Tracked, sealed};
+use super::{Optimizer, Rule};
 use crate::nn::Module;
 use crate::{Step, Tensor};
 

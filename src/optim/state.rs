@@ -8,7 +8,8 @@ use std::path::Path;
 
 use serde::{Deserialize, Serialize};
 
-use super::optimizer::{Optimizer, Rule, Tracked};
+use super::rule::Tracked;
+use super::{Optimizer, Rule};
 use crate::io::Safetensors;
 use crate::{Param, Result};
 

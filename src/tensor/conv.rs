@@ -1,6 +1,6 @@
 //! Convolutions, as products with a view of sliding windows.
 
-use super::window::{Sliding, Window};
+use super::window::{Sliding, Window, sliding_setters};
 use super::{Operand, PerAxis, Tensor};
 use crate::graph::{DType, Derivative, Op};
 
@@ -33,23 +33,7 @@ impl Conv {
         Self::default()
     }
 
-    /// The distance between neighbouring windows.
-    pub fn stride(mut self, stride: impl PerAxis) -> Self {
-        self.sliding.stride = stride.into_vec();
-        self
-    }
-
-    /// The zeros added at both ends of each spatial axis.
-    pub fn padding(mut self, padding: impl PerAxis) -> Self {
-        self.sliding.padding = padding.into_vec();
-        self
-    }
-
-    /// The distance between the elements of a window.
-    pub fn dilation(mut self, dilation: impl PerAxis) -> Self {
-        self.sliding.dilation = dilation.into_vec();
-        self
-    }
+    sliding_setters!("The zeros added at both ends of each spatial axis.");
 
     /// Convolves this many equal groups of channels apart from each other.
     pub fn groups(mut self, groups: usize) -> Self {

@@ -1,6 +1,6 @@
 //! Pools, as reductions over a view of sliding windows.
 
-use super::window::{Sliding, Window};
+use super::window::{Sliding, Window, sliding_setters};
 use super::{PerAxis, Tensor};
 
 /// The options of a pool.
@@ -26,23 +26,9 @@ impl Pool {
         Self { sliding: Sliding { stride: size.clone(), ..Sliding::default() }, size }
     }
 
-    /// The distance between neighbouring windows.
-    pub fn stride(mut self, stride: impl PerAxis) -> Self {
-        self.sliding.stride = stride.into_vec();
-        self
-    }
-
-    /// The padding at both ends of each spatial axis. A mean counts it as zeros; a maximum ignores it.
-    pub fn padding(mut self, padding: impl PerAxis) -> Self {
-        self.sliding.padding = padding.into_vec();
-        self
-    }
-
-    /// The distance between the elements of a window.
-    pub fn dilation(mut self, dilation: impl PerAxis) -> Self {
-        self.sliding.dilation = dilation.into_vec();
-        self
-    }
+    sliding_setters!(
+        "The padding at both ends of each spatial axis. A mean counts it as zeros; a maximum ignores it."
+    );
 
     /// Whether to keep a last window that hangs over the end. The overhang counts for nothing.
     pub fn ceil_mode(mut self, ceil_mode: bool) -> Self {

@@ -20,6 +20,31 @@ impl Default for Sliding {
     }
 }
 
+/// The setters of options that have a field `sliding`. What padding means differs between them.
+macro_rules! sliding_setters {
+    ($padding:literal) => {
+        /// The distance between neighbouring windows.
+        pub fn stride(mut self, stride: impl PerAxis) -> Self {
+            self.sliding.stride = stride.into_vec();
+            self
+        }
+
+        #[doc = $padding]
+        pub fn padding(mut self, padding: impl PerAxis) -> Self {
+            self.sliding.padding = padding.into_vec();
+            self
+        }
+
+        /// The distance between the elements of a window.
+        pub fn dilation(mut self, dilation: impl PerAxis) -> Self {
+            self.sliding.dilation = dilation.into_vec();
+            self
+        }
+    };
+}
+
+pub(super) use sliding_setters;
+
 /// How windows slide along one axis.
 #[derive(Clone, Copy)]
 pub(super) struct Window {
