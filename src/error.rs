@@ -3,6 +3,16 @@
 use std::fmt;
 
 /// The result of anything that depends on data, files, memory or the device.
+///
+/// ```
+/// use tightrope::{Device, Result, Tensor};
+///
+/// fn total(x: &Tensor) -> Result<f32> {
+///     x.sum(..).item()
+/// }
+///
+/// assert_eq!(total(&Tensor::ones(&Device::cpu(), [3])).unwrap(), 3.0);
+/// ```
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// What went wrong, for callers that react to some failures.

@@ -2,8 +2,8 @@
 //!
 //! Write plain tensor code and name a byte budget. tightrope plans each whole step (forward,
 //! backward and update) before it runs any of it, fusing, splitting, recomputing and offloading
-//! until the step fits. The peak is known to the byte beforehand, and a step that cannot fit is refused before it
-//! changes anything.
+//! until the step fits. The peak is known to the byte beforehand, and a step that cannot fit is
+//! refused before it changes anything.
 //!
 //! ```
 //! use tightrope::{Device, Tensor, nn::Linear, optim::AdamW};
@@ -74,7 +74,7 @@ pub use runtime::{
 };
 pub use tensor::{
     Attention, Axes, Conv, CrossEntropy, Integer, Operand, Outputs, Param, PerAxis, Pool,
-    Reduction, Step, Tensor, autocast, checkpoint, grad, invertible,
+    Reduction, Span, Step, Tensor, autocast, checkpoint, grad, invertible,
 };
 pub use trace::Role;
 

@@ -35,6 +35,19 @@ pub(crate) const MAX_CUSTOM_RANK: usize = 6;
 pub struct Named<'a, T>(pub(crate) Vec<(&'a str, T)>);
 
 /// The shapes of a custom operator's tensors, indexed by name.
+///
+/// ```
+/// use tightrope::DType;
+/// use tightrope::custom::{CustomOp, Shapes};
+///
+/// fn one_for_each_row(shapes: &Shapes) -> Vec<usize> {
+///     vec![shapes["x"][0]]
+/// }
+///
+/// let median = CustomOp::builder("median").input("x", DType::F32);
+/// median.output("y", DType::F32, one_for_each_row).build()?;
+/// # Ok::<(), tightrope::Error>(())
+/// ```
 pub type Shapes<'a> = Named<'a, Vec<usize>>;
 
 impl<T> Named<'_, T> {
@@ -58,6 +71,26 @@ impl<T> Index<&str> for Named<'_, T> {
 }
 
 /// A Rust type that a custom operator's tensors can hold: `f32` or `i32`.
+///
+/// ```
+/// use tightrope::custom::{CpuLaunch, CustomOp, KernelElement};
+/// use tightrope::{DType, Device, Tensor};
+///
+/// fn rotate<T: KernelElement>(mut launch: CpuLaunch) {
+///     let (x, y) = (launch.input::<T>("x"), launch.output::<T>("y"));
+///     y.copy_from_slice(x);
+///     y.rotate_left(1);
+/// }
+///
+/// let operator = CustomOp::builder("rotate")
+///     .input("x", DType::I32)
+///     .output("y", DType::I32, |shapes| shapes["x"].clone())
+///     .cpu(rotate::<i32>)
+///     .build()?;
+/// let [y] = operator.call([&Tensor::arange(&Device::cpu(), 0..3)]);
+/// assert_eq!(y.to_vec::<i32>()?, [1, 2, 0]);
+/// # Ok::<(), tightrope::Error>(())
+/// ```
 pub trait KernelElement: Element + sealed::Plain {}
 
 mod sealed {

@@ -161,6 +161,7 @@ macro_rules! element {
     };
 }
 
+// `f64` can never join these: `vec![1.0]` infers `f32` only while no other float literal fits.
 element!(f32, F32, f32::to_bits, f32::from_bits);
 element!(i32, I32, i32::cast_unsigned, u32::cast_signed);
 element!(bool, Bool, u32::from, |word| word != 0);

@@ -125,8 +125,25 @@ impl LanguageModel {
     /// If the cache or the context has no room for the tokens.
     #[track_caller]
     pub fn next_logits(&self, tokens: &Tensor, cache: &mut KvCache) -> Result<Tensor> {
+        let logits = self.last_logits(tokens, cache);
+        cache.commit(&logits)
+    }
+
+    /// [`next_logits`](Self::next_logits) without blocking.
+    #[track_caller]
+    pub fn next_logits_async<'a>(
+        &self,
+        tokens: &Tensor,
+        cache: &'a mut KvCache,
+    ) -> impl Future<Output = Result<Tensor>> + Send + use<'a> {
+        let logits = self.last_logits(tokens, cache);
+        cache.commit_async(&logits)
+    }
+
+    #[track_caller]
+    fn last_logits(&self, tokens: &Tensor, cache: &mut KvCache) -> Tensor {
         let positions = decoder::positions(tokens, Some(cache), self.context());
         let logits = each!(self, model => model.logits(&model.hidden(tokens, positions, Some(cache)).select(1, -1)));
-        cache.commit(&logits.cast(DType::F32))
+        logits.cast(DType::F32)
     }
 }

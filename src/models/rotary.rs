@@ -190,7 +190,7 @@ impl Rotary {
                 amplitude * function((start + at / pairs) as f32 * frequencies[at % pairs])
             })
         };
-        let signs = Tensor::linspace(device, -1.0, 1.0, 2).unsqueeze(1);
+        let signs = (Tensor::arange(device, 0..2) * 2.0 - 1.0).unsqueeze(1);
         Rotation { cos: table(f32::cos), signed_sin: table(f32::sin) * signs }
     }
 }

@@ -6,6 +6,8 @@ use crate::{Attention, Device, Tensor, module};
 module! {
     /// Projects queries, keys and values, attends in several heads, and projects the result.
     ///
+    /// Each projection is a [`Linear`] of its own, where PyTorch packs three into `in_proj_weight`.
+    ///
     /// ```
     /// use tightrope::{Attention, Device, Tensor, nn::MultiheadAttention};
     ///
@@ -54,19 +56,24 @@ impl MultiheadAttention {
         Self { dropout: Dropout::new(p), ..self }
     }
 
-    /// Lets `x`, `[batch, queries, width]`, attend to `memory`, `[batch, keys, width]`. For
-    /// self-attention, give `x` twice. The dropout is the layer's, not that of `options`.
+    /// Lets `x`, `[.., queries, width]`, attend to `memory`, `[.., keys, width]`. For self-attention,
+    /// give `x` twice. The dropout is the layer's, not that of `options`.
+    ///
+    /// A mask broadcasts to `[.., heads, queries, keys]`, so one of padding is `[batch, 1, 1, keys]`.
+    /// It is true where a key is seen, which is the opposite of this layer's masks in PyTorch.
     #[track_caller]
     pub fn forward(&self, x: &Tensor, memory: &Tensor, options: Attention) -> Tensor {
         let queries = self.split(&self.q_proj.forward(x));
         let keys = self.split(&self.k_proj.forward(memory));
         let values = self.split(&self.v_proj.forward(memory));
         let mixed = queries.attention(&keys, &values, options.dropout(self.dropout.probability()));
-        self.out_proj.forward(&mixed.transpose(1, 2).flatten(2, 3))
+        self.out_proj.forward(&mixed.transpose(-3, -2).flatten(-2, -1))
     }
 
     #[track_caller]
     fn split(&self, x: &Tensor) -> Tensor {
-        x.reshape([x.size(0), x.size(1), self.heads, x.size(2) / self.heads]).transpose(1, 2)
+        assert!(x.rank() >= 2, "MultiheadAttention: {:?} is not [.., length, width]", x.shape());
+        let heads = [self.heads, x.size(-1) / self.heads];
+        x.reshape([&x.shape()[..x.rank() - 1], &heads].concat()).transpose(-3, -2)
     }
 }

@@ -1,6 +1,6 @@
 //! Batch normalisation, with running statistics.
 
-use super::norms::along_channels;
+use super::norms::{along_channels, assert_fits};
 use super::{Mode, Module, Visitor};
 use crate::{Device, Param, Tensor};
 
@@ -69,8 +69,8 @@ impl BatchNorm {
         Self { eps, ..self }
     }
 
-    /// Maps `[N, C, ..]` to the same shape. In training, an optimizer's step that uses the result
-    /// moves the running statistics once.
+    /// Maps `[N, C, ..]` to the same shape. In training, the first step that uses the result and
+    /// updates parameters moves the running statistics.
     ///
     /// # Panics
     /// In training, if a channel has only one value, and so no variance.
@@ -83,6 +83,7 @@ impl BatchNorm {
     /// The mean and the variance, each `[C]`, that [`forward`](Self::forward) normalises `x` by.
     #[track_caller]
     pub fn statistics(&self, x: &Tensor) -> [Tensor; 2] {
+        assert_fits("BatchNorm", &self.weight, x, 1);
         if !self.mode.is_training() {
             return [self.running_mean.tensor(), self.running_var.tensor()];
         }

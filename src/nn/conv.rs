@@ -23,10 +23,31 @@ pub struct Convolution<const AXES: usize> {
 }
 
 /// A convolution of `[N, C, L]`.
+///
+/// ```
+/// use tightrope::{Conv, Device, Tensor, nn::Conv1d};
+///
+/// let x = Tensor::zeros(&Device::cpu(), [2, 3, 8]);
+/// assert_eq!(Conv1d::new(x.device(), 3, 4, 3, Conv::new()).forward(&x).shape(), [2, 4, 6]);
+/// ```
 pub type Conv1d = Convolution<1>;
 /// A convolution of `[N, C, H, W]`.
+///
+/// ```
+/// use tightrope::{Conv, Device, Tensor, nn::Conv2d};
+///
+/// let x = Tensor::zeros(&Device::cpu(), [2, 3, 8, 8]);
+/// assert_eq!(Conv2d::new(x.device(), 3, 4, 3, Conv::new()).forward(&x).shape(), [2, 4, 6, 6]);
+/// ```
 pub type Conv2d = Convolution<2>;
 /// A convolution of `[N, C, D, H, W]`.
+///
+/// ```
+/// use tightrope::{Conv, Device, Tensor, nn::Conv3d};
+///
+/// let x = Tensor::zeros(&Device::cpu(), [2, 3, 5, 8, 8]);
+/// assert_eq!(Conv3d::new(x.device(), 3, 4, 3, Conv::new()).forward(&x).shape(), [2, 4, 3, 6, 6]);
+/// ```
 pub type Conv3d = Convolution<3>;
 
 impl<const AXES: usize> Module for Convolution<AXES> {
@@ -41,7 +62,8 @@ impl<const AXES: usize> Convolution<AXES> {
     /// kernel's length on every spatial axis, or one length for each.
     ///
     /// # Panics
-    /// If the groups do not divide both counts of channels, or `size` has another number of lengths.
+    /// If the groups do not divide both counts of channels, `size` has another number of lengths, or
+    /// the options have a bias: the layer makes its own.
     #[track_caller]
     pub fn new(
         device: &Device,
@@ -50,6 +72,7 @@ impl<const AXES: usize> Convolution<AXES> {
         size: impl PerAxis,
         options: Conv,
     ) -> Self {
+        assert!(options.bias.is_none(), "conv: a layer's bias is its field `bias`, not an option");
         let groups = options.groups;
         let divides = groups > 0 && inputs.is_multiple_of(groups) && outputs.is_multiple_of(groups);
         assert!(

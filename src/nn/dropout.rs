@@ -34,6 +34,11 @@ impl Dropout {
         Self { p, mode: Mode::default() }
     }
 
+    /// The layer with another layer's mode as its own.
+    pub(super) fn following(self, mode: &Mode) -> Self {
+        Self { mode: mode.clone(), ..self }
+    }
+
     /// The probability in the current mode, for [`Attention::dropout`](crate::Attention::dropout).
     pub fn probability(&self) -> f64 {
         if self.mode.is_training() { self.p } else { 0.0 }

@@ -26,20 +26,19 @@ pub struct KvCache {
     capacity: usize,
     position: usize,
     layers: Vec<Layer>,
-    /// How many tokens the pass that awaits its commit adds.
-    arriving: usize,
 }
 
 #[derive(Debug)]
 struct Layer {
     stored: [Param; 2],
-    next: Option<[Tensor; 2]>,
+    /// What they become at the commit, and how many tokens that adds.
+    next: Option<([Tensor; 2], usize)>,
 }
 
 impl KvCache {
     /// An empty cache for sequences of up to `capacity` tokens.
     pub fn new(capacity: usize) -> Self {
-        Self { capacity, position: 0, layers: Vec::new(), arriving: 0 }
+        Self { capacity, position: 0, layers: Vec::new() }
     }
 
     /// How many tokens it holds, which is the position of the next.
@@ -51,7 +50,8 @@ impl KvCache {
     /// `[.., heads, new tokens, width]`, as for [`Tensor::attention`].
     ///
     /// # Panics
-    /// If the tokens do not fit in the capacity, or the first pass skips a layer.
+    /// If the tokens do not fit in the capacity, their shapes do not fit each other or the earlier
+    /// ones, or the first pass skips a layer.
     #[track_caller]
     pub fn attend(
         &mut self,
@@ -65,6 +65,9 @@ impl KvCache {
         let fits = length > 0 && position + length <= capacity;
         assert!(fits, "KvCache: {length} tokens cannot follow {position} in a cache of {capacity}");
         assert!(layer <= self.layers.len(), "KvCache: layer {layer} comes out of order");
+        let shapes = [queries, keys, values].map(Tensor::shape);
+        let agree = queries.size(-2) == length && values.size(-2) == length;
+        assert!(agree, "KvCache: queries, keys and values {shapes:?} differ in their tokens");
         if layer == self.layers.len() {
             let stored = [self.empty(keys, layer, "keys"), self.empty(values, layer, "values")];
             self.layers.push(Layer { stored, next: None });
@@ -75,12 +78,17 @@ impl KvCache {
         let source = offsets.clamp(0, length as i32 - 1);
         let is_new = offsets.eq(&source).unsqueeze(1);
         let Layer { stored, next } = &mut self.layers[layer];
-        let [keys, values] = [(keys, &stored[0]), (values, &stored[1])].map(|(new, old)| {
+        let pairs = [(keys, &stored[0]), (values, &stored[1])];
+        for (new, old) in pairs {
+            let fits = whole_shape(new, capacity) == old.tensor().shape();
+            assert!(fits, "KvCache: {:?} cannot be added to {old:?}", new.shape());
+        }
+        let [keys, values] = pairs.map(|(new, old)| {
             is_new.where_cond(new.index_select(-2, &source), old).cast(old.tensor().dtype())
         });
         let visible = offsets.le(Tensor::arange(device, 0..length as i32).unsqueeze(1));
         let mixed = queries.attention(&keys, &values, Attention::new().mask(&visible));
-        (*next, self.arriving) = (Some([keys, values]), length);
+        *next = Some(([keys, values], length));
         mixed
     }
 
@@ -88,27 +96,52 @@ impl KvCache {
     ///
     /// # Errors
     /// Those of [`Step::run`]. A refused pass leaves the cache as it was.
+    ///
+    /// # Panics
+    /// Unless every layer was given the same number of tokens since the last commit.
     #[track_caller]
     pub fn commit(&mut self, output: &Tensor) -> Result<Tensor> {
-        let arriving = std::mem::take(&mut self.arriving);
-        let mut step = Step::new(output.device()).output(output);
+        pollster::block_on(self.commit_async(output))
+    }
+
+    /// [`commit`](Self::commit) without blocking.
+    #[track_caller]
+    pub fn commit_async<'a>(
+        &'a mut self,
+        output: &Tensor,
+    ) -> impl Future<Output = Result<Tensor>> + Send + use<'a> {
+        let (mut step, mut counts) = (Step::new(output.device()).output(output), Vec::new());
         for Layer { stored, next } in &mut self.layers {
-            for (param, value) in stored.iter().zip(next.take().into_iter().flatten()) {
+            let (values, count) = next.take().unzip();
+            for (param, value) in stored.iter().zip(values.into_iter().flatten()) {
                 step = step.update(param, value);
             }
+            counts.push(count.unwrap_or(0));
         }
-        let output = step.run()?.remove(0);
-        self.position += arriving;
-        Ok(output)
+        let arriving = counts.first().copied().unwrap_or(0);
+        let agree = counts.iter().all(|&count| count == arriving);
+        assert!(agree, "KvCache: its layers were given {counts:?} tokens, which must all be equal");
+        let running = step.run_async();
+        async move {
+            let output = running.await?.remove(0);
+            self.position += arriving;
+            Ok(output)
+        }
     }
 
     #[track_caller]
     fn empty(&self, like: &Tensor, layer: usize, name: &str) -> Param {
-        let mut shape = like.shape().to_vec();
-        shape[like.rank() - 2] = self.capacity;
+        let shape = whole_shape(like, self.capacity);
         let zeros = Tensor::zeros(like.device(), shape).cast(like.dtype());
         let param = Param::with_role(zeros, Role::Activation);
         param.name_once(&format!("cache.{layer}.{name}"));
         param
     }
+}
+
+/// The shape of keys or values with `capacity` tokens.
+fn whole_shape(part: &Tensor, capacity: usize) -> Vec<usize> {
+    let mut shape = part.shape().to_vec();
+    shape[part.rank() - 2] = capacity;
+    shape
 }

@@ -3,7 +3,7 @@
 use std::sync::{Arc, OnceLock};
 
 use super::lora::Adapter;
-use super::{Init, Module, Part, Visitor};
+use super::{Init, Mode, Module, Part, Visitor};
 use crate::{Device, Param, Tensor};
 
 /// `x Wᵀ + b` over the last axis. A [`Lora`](super::Lora) can add an adapter to it.
@@ -23,6 +23,8 @@ pub struct Linear {
     pub bias: Option<Param>,
     pub(crate) is_transposed: bool,
     pub(super) adapter: Arc<OnceLock<Adapter>>,
+    /// For an adapter's dropout, which may be attached after the model's mode was set.
+    pub(super) mode: Mode,
 }
 
 impl Module for Linear {
@@ -30,6 +32,7 @@ impl Module for Linear {
         visitor.add(Part::Linear(self.clone()));
         visitor.child("weight", &self.weight);
         visitor.child("bias", &self.bias);
+        self.mode.visit(visitor);
         self.adapter.get().visit(visitor);
     }
 }
@@ -46,7 +49,13 @@ impl Linear {
     /// A layer without a bias, around a weight `[outputs, inputs]`. Given a clone of another layer's
     /// weight, it is tied to that layer.
     pub fn from_weight(weight: Param) -> Self {
-        Self { weight, bias: None, is_transposed: false, adapter: Arc::default() }
+        Self {
+            weight,
+            bias: None,
+            is_transposed: false,
+            adapter: Arc::default(),
+            mode: Mode::default(),
+        }
     }
 
     /// A layer without a bias, around a weight `[inputs, outputs]`, as GPT-2's files store it.

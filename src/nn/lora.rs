@@ -94,9 +94,10 @@ impl Module for Lora {
 
 impl Lora {
     /// Freezes the model, and gives each target a trainable adapter that adds nothing at first.
+    /// Its dropout is off if the model is in [evaluation](Module::eval).
     ///
     /// # Errors
-    /// If a target names no linear layer or one that has an adapter, or a setting is out of range.
+    /// If a target names no linear layer, the model has an adapter, or a setting is out of range.
     /// The model is then unchanged.
     pub fn attach(model: &(impl Module + ?Sized), config: LoraConfig) -> Result<Self> {
         let lora = Self::select(model, config)?;
@@ -187,7 +188,7 @@ impl Adapter {
         Self {
             down: Linear::new(device, inputs, config.rank).without_bias(),
             up: Linear::from_weight(Init::Constant(0.0).param(device, [outputs, config.rank])),
-            dropout: Dropout::new(config.dropout),
+            dropout: Dropout::new(config.dropout).following(&layer.mode),
             scale: config.alpha / config.rank as f64,
         }
     }

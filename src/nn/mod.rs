@@ -1,7 +1,8 @@
 //! Layers, and the [`Module`] trait that names a model's parameters.
 //!
-//! Shapes, parameter names and initial values are PyTorch's. `forward` is an ordinary method, with
-//! whatever arguments a layer needs. Clones of a layer share its parameters.
+//! Shapes, parameter names and initial values are PyTorch's, but for [`MultiheadAttention`]'s.
+//! `forward` is an ordinary method, with whatever arguments a layer needs. Clones of a layer share
+//! its parameters.
 //!
 //! ```
 //! use tightrope::nn::{LayerNorm, Linear, Module};

@@ -52,10 +52,10 @@ pub trait Module {
         weights(self).for_each(|param| param.set_trainable(false));
     }
 
-    /// Lets every parameter train again. One that was loaded in 16 bits becomes `f32`, where small
+    /// Lets every parameter train again. A 16-bit one becomes `f32`, where small
     /// updates are not rounded away. Buffers, such as running statistics, stay frozen.
     fn unfreeze(&self) {
-        for param in weights(self).filter(|param| !param.is_trainable()) {
+        for param in weights(self) {
             if matches!(param.tensor().dtype(), DType::BF16 | DType::F16) {
                 param.set(param.tensor().cast(DType::F32));
             }
@@ -141,9 +141,10 @@ impl Visitor {
         self.path.pop();
     }
 
-    /// Visits a frozen parameter that is saved and loaded with the others, but that
-    /// [`Module::unfreeze`] leaves alone.
+    /// Visits a parameter that is saved and loaded with the others, but never trains. This freezes
+    /// it, and [`Module::unfreeze`] leaves it alone.
     pub fn buffer(&mut self, name: &str, buffer: &Param) {
+        buffer.set_trainable(false);
         self.path.push(name.to_owned());
         self.add(Part::Buffer(buffer.clone()));
         self.path.pop();
@@ -222,7 +223,7 @@ macro_rules! module {
     ($type:ty { $($field:ident),+ $(,)? }) => {
         impl $crate::nn::Module for $type {
             fn visit(&self, visitor: &mut $crate::nn::Visitor) {
-                $(visitor.child(stringify!($field), &self.$field);)+
+                $(visitor.child(stringify!($field).trim_start_matches("r#"), &self.$field);)+
             }
         }
     };

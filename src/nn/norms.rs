@@ -19,7 +19,7 @@ module! {
         /// `[width]`.
         pub weight: Param,
         /// `[width]`.
-        pub bias: Param,
+        pub bias: Option<Param>,
         /// Added to the variance.
         pub eps: f64,
     }
@@ -30,7 +30,7 @@ impl LayerNorm {
     #[track_caller]
     pub fn new(device: &Device, width: usize) -> Self {
         let weight = Param::new(Tensor::ones(device, [width]));
-        Self { weight, bias: Param::new(Tensor::zeros(device, [width])), eps: 1e-5 }
+        Self { weight, bias: Some(Param::new(Tensor::zeros(device, [width]))), eps: 1e-5 }
     }
 
     /// The layer with another `eps`.
@@ -39,10 +39,21 @@ impl LayerNorm {
         Self { eps, ..self }
     }
 
+    /// The layer without its shift.
+    #[must_use]
+    pub fn without_bias(self) -> Self {
+        Self { bias: None, ..self }
+    }
+
     /// Maps `[.., width]` to the same shape.
     #[track_caller]
     pub fn forward(&self, x: &Tensor) -> Tensor {
-        x.layer_norm(-1, self.eps) * &self.weight + &self.bias
+        assert_fits("LayerNorm", &self.weight, x, -1);
+        let scaled = x.layer_norm(-1, self.eps) * &self.weight;
+        match &self.bias {
+            Some(bias) => scaled + bias,
+            None => scaled,
+        }
     }
 }
 
@@ -83,6 +94,7 @@ impl RmsNorm {
     /// Maps `[.., width]` to the same shape.
     #[track_caller]
     pub fn forward(&self, x: &Tensor) -> Tensor {
+        assert_fits("RmsNorm", &self.weight, x, -1);
         x.rms_norm(-1, self.eps) * &self.weight
     }
 }
@@ -111,10 +123,15 @@ module! {
 
 impl GroupNorm {
     /// A layer with scale 1, shift 0 and an `eps` of 1e-5.
+    ///
+    /// # Panics
+    /// If the groups do not divide the channels.
     #[track_caller]
     pub fn new(device: &Device, groups: usize, channels: usize) -> Self {
-        let LayerNorm { weight, bias, eps } = LayerNorm::new(device, channels);
-        Self { weight, bias, eps, groups }
+        let divides = groups > 0 && channels.is_multiple_of(groups);
+        assert!(divides, "GroupNorm: {groups} groups do not divide {channels} channels");
+        let weight = Param::new(Tensor::ones(device, [channels]));
+        Self { weight, bias: Param::new(Tensor::zeros(device, [channels])), eps: 1e-5, groups }
     }
 
     /// The layer with another `eps`.
@@ -126,9 +143,18 @@ impl GroupNorm {
     /// Maps `[N, C, ..]` to the same shape.
     #[track_caller]
     pub fn forward(&self, x: &Tensor) -> Tensor {
+        assert_fits("GroupNorm", &self.weight, x, 1);
         x.group_norm(self.groups, self.eps) * along_channels(&self.weight.tensor(), x)
             + along_channels(&self.bias.tensor(), x)
     }
+}
+
+/// Broadcasting alone would let a length of one through, on either side.
+#[track_caller]
+pub(super) fn assert_fits(layer: &str, weight: &Param, x: &Tensor, axis: isize) {
+    let length = weight.tensor().numel();
+    let fits = x.rank() as isize > axis.max(0) && x.size(axis) == length;
+    assert!(fits, "{layer}: axis {axis} of {:?} must have length {length}", x.shape());
 }
 
 /// A vector `[C]` in the shape that broadcasts over `[N, C, ..]`.

@@ -1,7 +1,7 @@
 //! Adam with decoupled weight decay.
 
 use super::rule::{Tracked, sealed};
-use super::{Optimizer, Rule};
+use super::{Optimizer, Rule, checked};
 use crate::nn::Module;
 use crate::{Step, Tensor};
 
@@ -21,6 +21,15 @@ use crate::{Step, Tensor};
 pub type AdamW = Optimizer<AdamWRule>;
 
 /// The [`Rule`] of [`AdamW`].
+///
+/// ```
+/// use tightrope::optim::{AdamW, AdamWRule, Optimizer};
+/// use tightrope::{Device, nn::Linear};
+///
+/// let model = Linear::new(&Device::cpu(), 4, 1);
+/// let optimizer: Optimizer<AdamWRule> = AdamW::new(&model).betas(0.9, 0.95);
+/// assert_eq!(optimizer.next_lr(), 1e-3);
+/// ```
 #[derive(Debug)]
 pub struct AdamWRule {
     betas: [f64; 2],
@@ -47,8 +56,9 @@ impl AdamW {
     }
 
     /// Sets what is added to the denominator. The default is 1e-8.
+    #[track_caller]
     pub fn eps(mut self, eps: f64) -> Self {
-        self.rule.eps = eps;
+        self.rule.eps = checked("eps", eps);
         self
     }
 }
@@ -73,6 +83,6 @@ impl sealed::Rule for AdamWRule {
         let square = second.tensor() * beta2 + gradient.square() * (1.0 - beta2);
         let change = &mean * (lr * unbias1) / (square.sqrt() * unbias2.sqrt() + self.eps);
         let weight = param.tensor() * (1.0 - lr * decay) - change;
-        tracked.assign(step.update(first, mean).update(second, square), &weight)
+        step.update(first, mean).update(second, square).update(param, weight)
     }
 }

@@ -2,7 +2,7 @@
 
 use rustc_hash::FxHashSet;
 
-use super::{Optimizer, Rule};
+use super::{Optimizer, Rule, checked};
 use crate::Param;
 use crate::nn::Module;
 
@@ -48,14 +48,16 @@ impl Group {
     }
 
     /// Sets their learning rate. A schedule scales it, and [`Optimizer::set_lr`] leaves it alone.
+    #[track_caller]
     pub fn lr(mut self, lr: f64) -> Self {
-        self.own.lr = Some(lr);
+        self.own.lr = Some(checked("lr", lr));
         self
     }
 
     /// Sets their weight decay.
+    #[track_caller]
     pub fn weight_decay(mut self, weight_decay: f64) -> Self {
-        self.own.weight_decay = Some(weight_decay);
+        self.own.weight_decay = Some(checked("weight_decay", weight_decay));
         self
     }
 }

@@ -32,3 +32,13 @@ pub use optimizer::Optimizer;
 pub use rule::Rule;
 pub use schedule::Schedule;
 pub use sgd::{Sgd, SgdRule};
+
+/// A rate or a constant. A negative one, or NaN, would ruin the weights without an error.
+#[track_caller]
+fn checked(name: &str, value: f64) -> f64 {
+    assert!(
+        value >= 0.0 && value.is_finite(),
+        "{name} must be finite and at least zero, not {value}"
+    );
+    value
+}

@@ -2,10 +2,10 @@
 
 use super::group::Overrides;
 use super::rule::Tracked;
-use super::{Rule, Schedule};
+use super::{Rule, Schedule, checked};
 use crate::nn::Module;
 use crate::runtime::Origin;
-use crate::tensor::{gradients, running_updates};
+use crate::tensor::gradients;
 use crate::{
     DType, Error, ErrorKind, Hint, Offload, Outputs, Param, Plan, Result, Role, Step, Tensor,
 };
@@ -72,14 +72,19 @@ impl<R: Rule> Optimizer<R> {
     }
 
     /// Sets the learning rate.
+    ///
+    /// # Panics
+    /// Unless it is finite and at least zero. So do the setters of every other rate and constant.
+    #[track_caller]
     pub fn lr(mut self, lr: f64) -> Self {
         self.set_lr(lr);
         self
     }
 
     /// Changes the learning rate between steps. That plans and compiles nothing.
+    #[track_caller]
     pub fn set_lr(&mut self, lr: f64) {
-        self.lr = lr;
+        self.lr = checked("lr", lr);
     }
 
     /// Scales every learning rate by a schedule.
@@ -99,8 +104,9 @@ impl<R: Rule> Optimizer<R> {
     }
 
     /// Sets the weight decay of every parameter whose [group](Self::group) has none of its own.
+    #[track_caller]
     pub fn weight_decay(mut self, weight_decay: f64) -> Self {
-        self.weight_decay = weight_decay;
+        self.weight_decay = checked("weight_decay", weight_decay);
         self
     }
 
@@ -124,7 +130,8 @@ impl<R: Rule> Optimizer<R> {
     /// have no gradient, are left alone.
     ///
     /// # Errors
-    /// [`ErrorKind::NoGradient`] if that leaves none, and those of [`Step::run`].
+    /// [`ErrorKind::NoGradient`] if that leaves none, [`ErrorKind::InvalidInput`] if one of the rest
+    /// is a 16-bit float, and those of [`Step::run`].
     #[track_caller]
     pub fn step<O: Outputs>(&mut self, forward: impl FnOnce() -> O) -> Result<O> {
         pollster::block_on(self.step_async(forward))
@@ -260,17 +267,16 @@ impl<R: Rule> Optimizer<R> {
             );
             return Err(Error::new(ErrorKind::NoGradient, message));
         }
-        let mut step = loss.device().step_for(outputs);
-        for (param, value) in running_updates(outputs) {
-            step = step.update(&param, value);
+        for (tracked, _) in self.tracked.iter().zip(&found).filter(|(_, found)| found.is_some()) {
+            tracked.check_width()?;
         }
-        Ok((step, found))
+        Ok((loss.device().step_for(outputs).moving_means(), found))
     }
 
     #[track_caller]
     fn stepping(&self, outputs: &[Tensor]) -> Result<Work> {
         let (step, gradients) = self.backward(outputs)?;
-        Ok(Origin::caller().pin(|| self.updating(step, gradients, &[])))
+        Origin::caller().pin(|| self.updating(step, gradients, &[]))
     }
 
     #[track_caller]
@@ -307,10 +313,15 @@ impl<R: Rule> Optimizer<R> {
             ));
         };
         let step = Step::new(self.tracked[first].param.tensor().device());
-        Ok(Origin::caller().pin(|| self.updating(step, vec![None; self.tracked.len()], expected)))
+        Origin::caller().pin(|| self.updating(step, vec![None; self.tracked.len()], expected))
     }
 
-    fn updating(&self, mut step: Step, fresh: Vec<Option<Tensor>>, expected: &[usize]) -> Work {
+    fn updating(
+        &self,
+        mut step: Step,
+        fresh: Vec<Option<Tensor>>,
+        expected: &[usize],
+    ) -> Result<Work> {
         let (mut gradients, mut concerned) = (Vec::new(), Vec::new());
         for (position, (tracked, mut gradient)) in self.tracked.iter().zip(fresh).enumerate() {
             if tracked.is_accumulating || expected.binary_search(&position).is_ok() {
@@ -330,10 +341,11 @@ impl<R: Rule> Optimizer<R> {
         }
         for (position, gradient) in &gradients {
             let tracked = &self.tracked[*position];
+            tracked.check_width()?;
             let lr = tracked.own.lr.unwrap_or(self.lr) * self.schedule.factor(self.steps);
             let decay = tracked.own.weight_decay.unwrap_or(self.weight_decay);
             step = self.rule.update(step, tracked, gradient, [lr, decay]);
         }
-        Work { step, concerned, applies: true }
+        Ok(Work { step, concerned, applies: true })
     }
 }

@@ -1,7 +1,7 @@
 //! What an update rule is given, and what it has to provide.
 
 use super::group::Overrides;
-use crate::{Param, Step, Tensor};
+use crate::{DType, Error, Param, Result, Step, Tensor};
 
 /// How a gradient changes a parameter. For a rule of your own, build a [`Step`].
 ///
@@ -49,8 +49,15 @@ pub struct Tracked {
 }
 
 impl Tracked {
-    /// Adds the parameter's update to a step. Arithmetic gives `f32`, whatever the parameter's type.
-    pub(super) fn assign(&self, step: Step, weight: &Tensor) -> Step {
-        step.update(&self.param, weight.cast(self.param.tensor().dtype()))
+    /// There is no master copy, so a 16-bit parameter would lose every small update to rounding.
+    pub(super) fn check_width(&self) -> Result<()> {
+        match self.param.tensor().dtype() {
+            DType::F32 => Ok(()),
+            dtype => Err(Error::invalid(format!(
+                "{:?} is trainable, but {dtype} would round small updates away; `unfreeze` it, which \
+                 makes it f32, or `freeze` it; for 16-bit activations, use `autocast`",
+                self.param
+            ))),
+        }
     }
 }

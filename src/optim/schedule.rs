@@ -2,6 +2,8 @@
 
 use std::f64::consts::PI;
 
+use super::checked;
+
 /// A factor on every learning rate, as a function of the number of updates made so far.
 ///
 /// The shapes are those of `transformers`, so a warm-up's first update has rate zero.
@@ -12,7 +14,8 @@ use std::f64::consts::PI;
 /// let schedule = Schedule::cosine(110).warmup(10);
 /// assert_eq!([5, 10, 110].map(|step| schedule.factor(step)), [0.5, 1.0, 0.0]);
 /// ```
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
+// Not `Copy`, so that a schedule can one day hold a list.
+#[derive(Clone, Debug, Default, PartialEq)]
 #[must_use]
 pub struct Schedule {
     decay: Decay,
@@ -51,8 +54,12 @@ impl Schedule {
     }
 
     /// The factor at which the decay ends and stays. The default is 0.
+    ///
+    /// # Panics
+    /// Unless it is finite and at least zero.
+    #[track_caller]
     pub fn floor(self, floor: f64) -> Self {
-        Self { floor, ..self }
+        Self { floor: checked("floor", floor), ..self }
     }
 
     /// The factor of the update that follows `step` others.

@@ -1,7 +1,7 @@
 //! Stochastic gradient descent.
 
 use super::rule::{Tracked, sealed};
-use super::{Optimizer, Rule};
+use super::{Optimizer, Rule, checked};
 use crate::nn::Module;
 use crate::{Step, Tensor};
 
@@ -18,6 +18,15 @@ use crate::{Step, Tensor};
 pub type Sgd = Optimizer<SgdRule>;
 
 /// The [`Rule`] of [`Sgd`].
+///
+/// ```
+/// use tightrope::optim::{Optimizer, Sgd, SgdRule};
+/// use tightrope::{Device, nn::Linear};
+///
+/// let model = Linear::new(&Device::cpu(), 4, 1);
+/// let optimizer: Optimizer<SgdRule> = Sgd::new(&model).momentum(0.9);
+/// assert_eq!(optimizer.next_lr(), 1e-3);
+/// ```
 #[derive(Debug)]
 pub struct SgdRule {
     momentum: f64,
@@ -31,8 +40,9 @@ impl Sgd {
     }
 
     /// Sets the share of the last step's direction that is added to the gradient.
+    #[track_caller]
     pub fn momentum(mut self, momentum: f64) -> Self {
-        self.rule.momentum = momentum;
+        self.rule.momentum = checked("momentum", momentum);
         self
     }
 }
@@ -54,11 +64,13 @@ impl sealed::Rule for SgdRule {
         [lr, decay]: [f64; 2],
     ) -> Step {
         let (weight, velocity) = (tracked.param.tensor(), &tracked.state[0]);
-        let mut direction = gradient + &weight * decay;
+        // Zero times a weight of -∞, as a masked logit has, would be NaN.
+        let mut direction =
+            if decay == 0.0 { gradient.clone() } else { gradient + &weight * decay };
         if self.has_state() {
             direction = velocity.tensor() * self.momentum + direction;
             step = step.update(velocity, direction.clone());
         }
-        tracked.assign(step, &(weight - direction * lr))
+        step.update(&tracked.param, weight - direction * lr)
     }
 }

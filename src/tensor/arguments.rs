@@ -1,6 +1,8 @@
-//! The forms that operators accept for operands, axes and lengths.
+//! The forms that operators accept for operands, axes, ranges and lengths.
 
-use std::ops::RangeFull;
+use std::ops::{
+    Bound, Range, RangeBounds, RangeFrom, RangeFull, RangeInclusive, RangeTo, RangeToInclusive,
+};
 
 use super::{Param, Tensor};
 use crate::graph::DType;
@@ -41,6 +43,16 @@ pub trait Integer: sealed::Integer + Copy {}
 /// ```
 pub trait Axes: sealed::Axes {}
 
+/// A range of positions along an axis: any of Rust's ranges, of any [`Integer`].
+///
+/// ```
+/// use tightrope::{Device, Tensor};
+///
+/// let x = Tensor::zeros(&Device::cpu(), [2, 6]);
+/// assert_eq!(x.slice(1, ..x.size(0)).shape(), x.slice(1, -2..).shape());
+/// ```
+pub trait Span: sealed::Span {}
+
 /// A setting of a convolution or a pool: one number for all spatial axes, or one for each.
 ///
 /// ```
@@ -57,7 +69,13 @@ mod sealed {
         fn into_vec(self) -> Vec<usize>;
     }
 
+    pub trait Span {
+        fn bounds(&self) -> [super::Bound<i64>; 2];
+    }
+
     pub trait Operand {
+        const IS_NUMBER: bool;
+
         /// A number takes the device and shape of `beside`.
         #[track_caller]
         fn into_tensor(self, beside: &super::Tensor) -> super::Tensor;
@@ -73,10 +91,12 @@ mod sealed {
 }
 
 macro_rules! operands {
-    ($($type:ty => |$this:ident, $beside:pat_param| $tensor:expr;)*) => {$(
+    ($is_number:literal: $($type:ty => |$this:ident, $beside:pat_param| $tensor:expr;)*) => {$(
         impl Operand for $type {}
 
         impl sealed::Operand for $type {
+            const IS_NUMBER: bool = $is_number;
+
             fn into_tensor(self, $beside: &Tensor) -> Tensor {
                 let $this = self;
                 $tensor
@@ -86,9 +106,14 @@ macro_rules! operands {
 }
 
 operands! {
+    false:
     Tensor => |tensor, _| tensor;
     &Tensor => |tensor, _| tensor.clone();
     &Param => |param, _| param.tensor();
+}
+
+operands! {
+    true:
     f32 => |x, beside| Tensor::scalar_fill(beside.device(), beside.shape(), DType::F32, x.into());
     f64 => |x, beside| Tensor::scalar_fill(beside.device(), beside.shape(), DType::F32, x);
     i32 => |x, beside| {
@@ -140,6 +165,28 @@ impl sealed::Axes for RangeFull {
     }
 }
 
+macro_rules! spans {
+    ($($range:ident),*) => {$(
+        impl<I: Integer> Span for $range<I> {}
+
+        impl<I: Integer> sealed::Span for $range<I> {
+            fn bounds(&self) -> [Bound<i64>; 2] {
+                [self.start_bound(), self.end_bound()].map(|bound| bound.map(|end: &I| end.widen()))
+            }
+        }
+    )*};
+}
+
+spans!(Range, RangeFrom, RangeInclusive, RangeTo, RangeToInclusive);
+
+impl Span for RangeFull {}
+
+impl sealed::Span for RangeFull {
+    fn bounds(&self) -> [Bound<i64>; 2] {
+        [Bound::Unbounded; 2]
+    }
+}
+
 macro_rules! per_axis {
     ($([$($generics:tt)*] $type:ty => $convert:expr),*) => {$(
         impl<$($generics)*> PerAxis for $type {}
@@ -170,6 +217,16 @@ pub(super) fn resolve(position: i64, count: usize) -> Option<usize> {
 }
 
 impl Tensor {
+    /// The other factor of a product. A number would take this tensor's shape, and might even fit.
+    #[track_caller]
+    pub(super) fn factor<T: Operand>(&self, operator: &str, other: T) -> Self {
+        assert!(
+            !T::IS_NUMBER,
+            "{operator}: a factor must be a tensor; to scale by a number, use `*`"
+        );
+        other.into_tensor(self)
+    }
+
     /// Resolves a list of distinct axes. As in PyTorch, a scalar accepts 0 and -1, and ignores them.
     #[track_caller]
     pub(super) fn axes(&self, operator: &str, axes: impl Axes) -> Vec<usize> {

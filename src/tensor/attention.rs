@@ -45,9 +45,20 @@ impl Attention {
         self
     }
 
-    /// A mask that broadcasts to `[.., queries, keys]`. Floats are added to the scores, and
-    /// booleans keep those where they are true.
+    /// A mask that broadcasts to `[.., heads, queries, keys]`. Floats are added to the scores,
+    /// and booleans keep those where they are true.
+    ///
+    /// # Panics
+    /// If it holds integers, which could mean either. For a tokenizer's ones and zeros, give
+    /// `mask.ne(0)`.
+    #[track_caller]
     pub fn mask(mut self, mask: &Tensor) -> Self {
+        assert!(
+            mask.dtype() == DType::Bool || mask.dtype().is_float(),
+            "attention: a mask must be booleans to keep or floats to add, not {}{:?}; `ne(0)` makes booleans",
+            mask.dtype(),
+            mask.shape()
+        );
         self.mask = Some(mask.clone());
         self
     }

@@ -18,7 +18,7 @@ use crate::graph::{DType, Derivative, Op};
 pub struct Conv {
     sliding: Sliding,
     pub(crate) groups: usize,
-    bias: Option<Tensor>,
+    pub(crate) bias: Option<Tensor>,
 }
 
 impl Default for Conv {
@@ -41,7 +41,7 @@ impl Conv {
         self
     }
 
-    /// A vector that is added to the output channels.
+    /// A vector that is added to the output channels. A [layer](crate::nn::Convolution) has its own.
     pub fn bias(mut self, bias: &Tensor) -> Self {
         self.bias = Some(bias.clone());
         self
@@ -54,19 +54,19 @@ impl Tensor {
     /// The unfolded input exists at most a few megabytes at a time, in both passes, at any budget.
     #[track_caller]
     pub fn conv1d(&self, weight: impl Operand, options: Conv) -> Self {
-        self.convolve("conv1d", 1, &weight.into_tensor(self), &options)
+        self.convolve("conv1d", 1, &self.factor("conv1d", weight), &options)
     }
 
     /// [`conv1d`](Self::conv1d) over the last two axes.
     #[track_caller]
     pub fn conv2d(&self, weight: impl Operand, options: Conv) -> Self {
-        self.convolve("conv2d", 2, &weight.into_tensor(self), &options)
+        self.convolve("conv2d", 2, &self.factor("conv2d", weight), &options)
     }
 
     /// [`conv1d`](Self::conv1d) over the last three axes.
     #[track_caller]
     pub fn conv3d(&self, weight: impl Operand, options: Conv) -> Self {
-        self.convolve("conv3d", 3, &weight.into_tensor(self), &options)
+        self.convolve("conv3d", 3, &self.factor("conv3d", weight), &options)
     }
 
     #[track_caller]
@@ -106,7 +106,7 @@ impl Tensor {
                 bias.shape(),
                 weight.shape()
             );
-            y = y + bias.reshape([vec![outputs], vec![1; axes]].concat());
+            y = (&y + bias.reshape([vec![outputs], vec![1; axes]].concat())).cast(y.dtype());
         }
         if self.rank() == x.rank() { y } else { y.squeeze(0) }
     }

@@ -139,7 +139,10 @@ impl Tensor {
     #[track_caller]
     pub fn linspace(device: &Device, first: f64, last: f64, count: usize) -> Self {
         let step = (last - first) / count.saturating_sub(1).max(1) as f64;
-        Self::positions(device, &[countable(count)]) * step + first
+        let position = Self::positions(device, &[countable(count)]);
+        // Each half counts from its own end, so that both ends are exact and nothing lies beyond.
+        let back = (&position - (count as i32 - 1)) * step + last;
+        position.lt(count.div_ceil(2) as i32).where_cond(&position * step + first, back)
     }
 
     /// The identity matrix of floats.

@@ -147,8 +147,9 @@ impl Tensor {
     #[track_caller]
     pub fn huber_loss(&self, targets: &Self, delta: f64) -> Self {
         assert!(delta > 0.0, "huber_loss: delta must be above zero, not {delta}");
-        let distance = (self.against("huber_loss", targets) - targets).abs();
-        let near = distance.square() * 0.5;
+        // Through `abs`, the second derivative would be lost at zero.
+        let difference = self.against("huber_loss", targets) - targets;
+        let (near, distance) = (difference.square() * 0.5, difference.abs());
         distance.lt(delta).where_cond(near, (&distance - 0.5 * delta) * delta).mean(..)
     }
 
@@ -165,7 +166,8 @@ impl Tensor {
     pub fn kl_div(&self, targets: &Self) -> Self {
         let impossible = targets.eq(targets.zeros_like());
         let ratio = targets.masked_fill(&impossible, 1.0).log() - self.against("kl_div", targets);
-        (ratio.masked_fill(&impossible, 0.0) * targets).sum(..) / self.size(0) as f64
+        (ratio.masked_fill(&impossible, 0.0) * targets).sum(..)
+            / self.at_least_vector().size(0) as f64
     }
 
     /// The tensor in `f32`, once it is known to have the shape of `targets`.

@@ -8,7 +8,7 @@ impl Tensor {
     /// row on the left and as a column on the right.
     #[track_caller]
     pub fn matmul(&self, other: impl Operand) -> Self {
-        let other = other.into_tensor(self);
+        let other = self.factor("matmul", other);
         self.expect_float("matmul", "left factor");
         other.expect_float("matmul", "right factor");
         let a = if self.rank() == 1 { self.unsqueeze(0) } else { self.clone() };

@@ -32,7 +32,7 @@ mod step;
 mod view;
 mod window;
 
-pub use arguments::{Axes, Integer, Operand, PerAxis};
+pub use arguments::{Axes, Integer, Operand, PerAxis, Span};
 pub use attention::Attention;
 pub use control::checkpoint;
 pub use conv::Conv;
@@ -44,7 +44,6 @@ pub use outputs::Outputs;
 pub use param::Param;
 pub use pool::Pool;
 pub use precision::autocast;
-pub(crate) use running::running_updates;
 pub use step::Step;
 
 use crate::graph::{DType, Few, Op};

@@ -1,6 +1,7 @@
 //! Normalisations. Scale and shift them with `*` and `+`, or use the layers in [`nn`](crate::nn).
 
 use super::{Axes, Tensor};
+use crate::graph::DType;
 
 impl Tensor {
     /// Zero mean and unit variance over `axes`.
@@ -14,7 +15,9 @@ impl Tensor {
     #[track_caller]
     pub fn rms_norm(&self, axes: impl Axes, eps: f64) -> Self {
         let axes = self.axes("rms_norm", axes);
-        self * (self.square().mean_keepdim(axes) + eps).rsqrt()
+        // The squares of integers would wrap.
+        let x = if self.dtype().is_float() { self.clone() } else { self.cast(DType::F32) };
+        &x * (x.square().mean_keepdim(axes) + eps).rsqrt()
     }
 
     /// Zero mean and unit variance within each group of channels of each sample of `[N, C, ..]`.
@@ -33,12 +36,12 @@ impl Tensor {
     /// Normalises each channel of `[N, C, ..]`: by a given mean and variance of shape `[C]`, as in
     /// evaluation, or else by the batch's own, as in training.
     #[track_caller]
-    pub fn batch_norm(&self, statistics: Option<(&Self, &Self)>, eps: f64) -> Self {
+    pub fn batch_norm(&self, statistics: Option<[&Self; 2]>, eps: f64) -> Self {
         if self.numel() == 0 {
             return self.clone();
         }
         let channels = self.shape()[self.axis("batch_norm", 1)];
-        let Some((mean, variance)) = statistics else {
+        let Some([mean, variance]) = statistics else {
             return self
                 .layer_norm((0..self.rank()).filter(|&axis| axis != 1).collect::<Vec<_>>(), eps);
         };

@@ -19,8 +19,8 @@ use crate::trace::Role;
 /// [`Overwritten`](crate::ErrorKind::Overwritten) error: old weights are never kept by accident.
 ///
 /// It is an [`Operand`](crate::Operand), and takes `+ - * /`. For any other operator, start from
-/// [`tensor`](Self::tensor). Train `f32` parameters: a 16-bit one has no master copy, so each update
-/// is rounded, and a small one is lost.
+/// [`tensor`](Self::tensor). Optimizers train only `f32` parameters, and refuse a 16-bit one, which
+/// would lose small updates to rounding.
 ///
 /// ```
 /// use tightrope::{Device, ErrorKind, Param, Tensor, optim::Sgd};

@@ -73,7 +73,14 @@ impl Tensor {
     /// To share work between several tensors, use [`Device::eval`](crate::Device::eval).
     #[track_caller]
     pub fn eval(&self) -> Result<Self> {
-        Ok(Step::new(self.device()).output(self).run()?.remove(0))
+        pollster::block_on(self.eval_async())
+    }
+
+    /// [`eval`](Self::eval) without blocking.
+    #[track_caller]
+    pub fn eval_async(&self) -> impl Future<Output = Result<Self>> + Send + use<> {
+        let running = Step::new(self.device()).output(self).run_async();
+        async { Ok(running.await?.remove(0)) }
     }
 
     /// Computes the tensor, and returns it as a value on `device`, as [`eval`](Self::eval) does on
@@ -104,8 +111,7 @@ impl Tensor {
         let blank = Self::scalar_fill(&device, self.shape(), self.dtype(), 0.0).node;
         async move {
             if *tensor.device() == device {
-                let step = origin.pin(|| Step::new(&device).output(&tensor).run_async());
-                return Ok(step.await?.remove(0));
+                return origin.pin(|| tensor.eval_async()).await;
             }
             let copy = tensor.device().copy_over(&tensor.node, blank, origin.clone()).await?;
             Ok(origin.pin(|| Self { node: Handle::of_value(&device, copy) }))

@@ -4,13 +4,15 @@ use std::sync::Arc;
 
 use rustc_hash::FxHashSet;
 
+use super::running::Moves;
 use super::{Param, Tensor};
 use crate::runtime::{Device, Handle, Origin, Plan, Request, Value};
 use crate::{Error, Result};
 
 /// Tensors to compute and parameters to overwrite, in one plan. Optimizers are built on it.
 ///
-/// Every tensor in a step sees the parameters as they were before it.
+/// Every tensor in a step sees the parameters as they were before it. A step that has an update also
+/// moves the [running statistics](Tensor::with_running_mean) that its tensors were made with.
 ///
 /// ```
 /// use tightrope::{Device, Param, Step, Tensor, grad};
@@ -34,13 +36,15 @@ pub struct Step {
     updated: FxHashSet<usize>,
     held: Vec<Param>,
     copied: Option<Param>,
+    /// Those of running means, once they are among the updates.
+    moves: Option<Moves>,
 }
 
 impl Step {
     /// A step that does nothing yet.
     pub fn new(device: &Device) -> Self {
-        let (outputs, updates, updated, held, copied) = Default::default();
-        Self { device: device.clone(), outputs, updates, updated, held, copied }
+        let (outputs, updates, updated, held, copied, moves) = Default::default();
+        Self { device: device.clone(), outputs, updates, updated, held, copied, moves }
     }
 
     /// Adds a tensor to those that the step returns.
@@ -68,6 +72,26 @@ impl Step {
         self
     }
 
+    /// Moves the running means that its tensors carry so far, but for those that it updates itself.
+    /// Tensors that are added later are not searched.
+    #[track_caller]
+    pub(crate) fn moving_means(mut self) -> Self {
+        let values = self.updates.iter().map(|(_, value)| value);
+        let (moves, means) = Moves::of(self.outputs.iter().chain(values));
+        for (param, value) in means {
+            if !self.updated.contains(&param.identity()) {
+                self = self.update(&param, value);
+            }
+        }
+        Self { moves: Some(moves), ..self }
+    }
+
+    /// The step as it runs.
+    #[track_caller]
+    fn completed(self) -> Self {
+        if self.moves.is_none() && !self.updates.is_empty() { self.moving_means() } else { self }
+    }
+
     /// Counts parameters as part of the step, although it does not use them.
     pub(crate) fn holding<'a>(mut self, params: impl Iterator<Item = &'a Param>) -> Self {
         self.held.extend(params.cloned());
@@ -86,7 +110,8 @@ impl Step {
     /// The refusal that running it would give.
     #[track_caller]
     pub fn plan(&self) -> Result<Plan> {
-        self.device.dry_run(&self.request(&self.shared_outputs(), Origin::caller())?)
+        let step = self.clone().completed();
+        step.device.dry_run(&step.request(&step.shared_outputs(), Origin::caller())?)
     }
 
     /// Runs the step, and returns its outputs as values without a recipe.
@@ -105,6 +130,7 @@ impl Step {
     #[track_caller]
     pub fn run_async(mut self) -> impl Future<Output = Result<Vec<Tensor>>> + Send {
         let origin = Origin::caller();
+        self = self.completed();
         async move {
             // Parameters are read and replaced in one turn, so no other step sees them in between.
             let mut executor = self.device.executor().await?;
@@ -118,6 +144,7 @@ impl Step {
             for (((param, _), (target, _)), value) in targets.zip(outcome.updated) {
                 param.commit(target, tensor(value));
             }
+            self.moves.iter().for_each(Moves::commit);
             let mut computed = outcome.outputs.into_iter();
             Ok(shared
                 .into_iter()

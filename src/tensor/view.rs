@@ -1,9 +1,9 @@
 //! Operators that rearrange elements. They take no memory: kernels read through them.
 
-use std::ops::{Bound, RangeBounds};
+use std::ops::Bound;
 
 use super::arguments::{resolve, widen};
-use super::{Axes, Integer, Tensor, assert_addressable};
+use super::{Axes, Integer, Span, Tensor, assert_addressable};
 use crate::graph::Op;
 use crate::graph::shape::with_axis;
 use crate::runtime::Origin;
@@ -136,29 +136,29 @@ impl Tensor {
     /// # Ok::<(), tightrope::Error>(())
     /// ```
     #[track_caller]
-    pub fn slice(&self, axis: isize, range: impl RangeBounds<isize>) -> Self {
+    pub fn slice(&self, axis: isize, range: impl Span) -> Self {
         self.slice_step(axis, range, 1)
     }
 
     /// Every `step`-th element of a [`slice`](Self::slice).
     #[track_caller]
-    pub fn slice_step(&self, axis: isize, range: impl RangeBounds<isize>, step: usize) -> Self {
+    pub fn slice_step(&self, axis: isize, range: impl Span, step: usize) -> Self {
         assert!(step > 0, "slice: the step must not be zero");
         let axis = self.axis("slice", axis);
         let size = self.shape()[axis];
-        // Where `isize` has 32 bits, it cannot hold every length.
-        let at = |position: isize, past: i64| {
-            let from_start = position as i64 + if position < 0 { size as i64 } else { 0 };
+        let at = |position: i64, past: i64| {
+            let from_start = position + if position < 0 { size as i64 } else { 0 };
             from_start.saturating_add(past).clamp(0, size as i64) as usize
         };
-        let start = match range.start_bound() {
-            Bound::Included(&start) => at(start, 0),
-            Bound::Excluded(&before) => at(before, 1),
+        let [start, end] = range.bounds();
+        let start = match start {
+            Bound::Included(start) => at(start, 0),
+            Bound::Excluded(before) => at(before, 1),
             Bound::Unbounded => 0,
         };
-        let end = match range.end_bound() {
-            Bound::Included(&last) => at(last, 1),
-            Bound::Excluded(&end) => at(end, 0),
+        let end = match end {
+            Bound::Included(last) => at(last, 1),
+            Bound::Excluded(end) => at(end, 0),
             Bound::Unbounded => size,
         };
         let length = end.saturating_sub(start).div_ceil(step);
@@ -190,13 +190,13 @@ impl Tensor {
         Origin::caller().pin(|| std::array::from_fn(|n| self.narrow(axis, n * part, part)))
     }
 
-    /// Cuts `axis` into parts of `length`. The last may be shorter.
+    /// Cuts `axis` into parts of `length`. The last may be shorter, and an empty axis has one part.
     #[track_caller]
     pub fn split(&self, length: usize, axis: isize) -> Vec<Self> {
         assert!(length > 0, "split: the length must not be zero");
         let size = self.size(axis);
         let mut parts = Vec::new();
-        for start in (0..size).step_by(length) {
+        for start in (0..size.max(1)).step_by(length) {
             parts.push(self.narrow(axis, start, length.min(size - start)));
         }
         parts

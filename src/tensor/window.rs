@@ -117,9 +117,10 @@ impl Tensor {
         for (axis, window) in (first as isize..).zip(windows) {
             let after = window.reach().saturating_sub(window.padding + self.size(axis));
             padded = match fill {
-                Some(fill) if window.padding + after > 0 => {
-                    padded.pad_with(axis, window.padding, after, fill)
-                }
+                Some(fill) if window.padding + after > 0 => match self.dtype().is_float() {
+                    true => padded.pad_with(axis, window.padding, after, fill),
+                    false => padded.pad_with(axis, window.padding, after, fill as i32),
+                },
                 _ => padded.pad(axis, window.padding, after),
             };
             padded = padded.narrow(axis, 0, window.reach());

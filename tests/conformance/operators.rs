@@ -131,7 +131,11 @@ pub fn apply(operation: &Operation, values: &[Tensor]) -> Result<Tensor, String>
         "group_norm" => affine(x.group_norm(o.get("groups"), o.get("eps")), 1, x.rank() - 2),
         "batch_norm" => {
             let statistics = optional(1).zip(optional(2)).filter(|_| !o.get::<bool>("training"));
-            affine(x.batch_norm(statistics, o.get("eps")), 3, x.rank().saturating_sub(2))
+            affine(
+                x.batch_norm(statistics.map(Into::into), o.get("eps")),
+                3,
+                x.rank().saturating_sub(2),
+            )
         }
         "cross_entropy" => {
             let reduction = match &*o.get::<String>("reduction") {

@@ -2,10 +2,11 @@
 
 use tightrope::io::Safetensors;
 use tightrope::nn::{
-    BatchNorm, Dropout, Fan, GroupNorm, Init, Linear, Lora, LoraConfig, Module, MultiheadAttention,
+    BatchNorm, Dropout, Fan, GroupNorm, Init, LayerNorm, Linear, Lora, LoraConfig, Module,
+    MultiheadAttention, Visitor,
 };
 use tightrope::optim::{AdamW, Sgd};
-use tightrope::{Attention, CrossEntropy, Device, Role, Tensor, grad, module};
+use tightrope::{Attention, CrossEntropy, Device, Param, Role, Tensor, grad, module};
 
 use crate::models::{numbers, pattern, references};
 use crate::support::*;
@@ -123,6 +124,53 @@ fn group_norm_and_attention_layers_follow_their_definitions() {
     });
     let expected = layer.out_proj.forward(&Tensor::cat(&heads, 2));
     assert_close(&values(&layer.forward(&x, &memory, Attention::new())), &values(&expected), 1e-5);
+    let alone = layer.forward(&x.select(0, 1), &memory.select(0, 1), Attention::new());
+    assert_close(&values(&alone), &values(&expected.select(0, 1)), 1e-5);
+}
+
+#[test]
+fn a_layer_norm_may_have_no_bias() {
+    let device = Device::cpu();
+    let norm = LayerNorm::new(&device, 2).with_eps(0.0).without_bias();
+    assert_eq!(values(&norm.forward(&floats(&device, &[1.0, 3.0], [2]))), [-1.0, 1.0]);
+    assert_eq!(norm.num_params(), 2);
+}
+
+#[test]
+fn a_buffer_never_trains_and_a_raw_field_has_its_plain_name() {
+    struct Table(Param);
+
+    impl Module for Table {
+        fn visit(&self, visitor: &mut Visitor) {
+            visitor.buffer("table", &self.0);
+        }
+    }
+
+    module! {
+        struct Model { r#in: Param, fixed: Table }
+    }
+
+    let ones = Tensor::ones(&Device::cpu(), [1]);
+    let [scale, table] = [(); 2].map(|()| Param::new(ones.clone()));
+    let model = Model { r#in: scale, fixed: Table(table) };
+    drop(Sgd::new(&model).lr(1.0).step(|| &model.r#in * &model.fixed.0).unwrap());
+    let found = model.named_params().into_iter().map(|(path, p)| (path, values(&p.tensor())[0]));
+    assert_eq!(Vec::from_iter(found), [("in".into(), 0.0), ("fixed.table".into(), 1.0)]);
+}
+
+#[test]
+fn an_adapters_dropout_follows_a_mode_that_was_set_before_it() {
+    let device = Device::cpu();
+    let (layer, x) = (Linear::new(&device, 5, 3), pattern(&device, "x", [4, 5]));
+    layer.eval();
+    let mut config = LoraConfig::new(2);
+    config.dropout = 0.5;
+    let lora = Lora::attach(&layer, config).unwrap();
+    Init::Constant(1.0).apply(&lora.params()[1]);
+    let is_random = || values(&layer.forward(&x)) != values(&layer.forward(&x));
+    assert!(!is_random());
+    lora.train();
+    assert!(is_random());
 }
 
 #[test]

@@ -57,6 +57,8 @@ fn gradients_at_the_edges_are_pytorchs() {
     let (ones, zero) = (floats(&device, &[1.0; 3], [3]), floats(&device, &[0.0], [1]));
     assert_eq!(gradient(&ones.std(0, 1.0), &ones), [0.0; 3]);
     assert_eq!(gradient(&grad(&zero.softplus(), [&zero]).unwrap()[0], &zero), [0.25]);
+    let huber = zero.huber_loss(&zero.detach(), 1.0);
+    assert_eq!(gradient(&grad(&huber, [&zero]).unwrap()[0], &zero), [1.0]);
     for same in [zero.reshape([1]), zero.expand([1]), zero.pad(0, 0, 0), zero.sum_keepdim(0)] {
         assert_eq!(gradient(&(&same * 2.0 + &zero), &same), [2.0]);
     }
@@ -203,6 +205,33 @@ fn constructors_casts_and_logic_give_what_they_say() {
         );
         assert_eq!(ints(range.abs().argmin(0)), [2]);
     }
+}
+
+#[test]
+fn linspace_has_exact_ends() {
+    let device = Device::cpu();
+    for count in [2, 42, 48, 1000] {
+        let points = values(&Tensor::linspace(&device, 0.3, 0.0, count));
+        assert_eq!([points[0], points[count - 1]], [0.3, 0.0], "{count}");
+        assert!(points.is_sorted_by(|a, b| a > b), "{count}");
+    }
+    let few = [0, 1].map(|count| values(&Tensor::linspace(&device, 2.0, 5.0, count)));
+    assert_eq!(few, [vec![], vec![2.0]]);
+}
+
+#[test]
+fn integers_scalars_and_empty_axes_are_no_exceptions() {
+    let device = Device::cpu();
+    let large = integers(&device, &[-(1 << 24) - 1, -(1 << 24) - 3], [2]);
+    let pooled = large.max_pool1d(Pool::new(2).padding(1));
+    assert_eq!(pooled.to_vec::<i32>().unwrap(), large.to_vec::<i32>().unwrap());
+    assert_close(&values(&large.rms_norm(0, 0.0)), &[-1.0, -1.0], 1e-6);
+
+    let half = Tensor::scalar(&device, 0.5);
+    assert_close(&values(&half.kl_div(&half)), &[-0.596_573_6], 1e-6);
+    let empty = Tensor::zeros(&device, [0, 3]);
+    assert_eq!(Tensor::cat(&empty.split(2, 0), 0).shape(), [0, 3]);
+    assert_eq!(empty.slice(1, 1..usize::MAX).shape(), [0, 2]);
 }
 
 #[test]

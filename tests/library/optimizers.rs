@@ -1,9 +1,11 @@
 //! SGD, accumulation, clipping, groups, schedules, saved state, and the layers with state.
 
 use tightrope::io::Safetensors;
-use tightrope::nn::{BatchNorm, Conv2d, Linear, Module};
+use tightrope::nn::{BatchNorm, Conv2d, Linear, Module, Reversible};
 use tightrope::optim::{AdamW, Group, Schedule, Sgd};
-use tightrope::{Conv, Device, DeviceKind, ErrorKind, Offload, Param, Tensor, checkpoint};
+use tightrope::{
+    Conv, Device, DeviceKind, ErrorKind, Offload, Param, Step, Tensor, checkpoint, grad,
+};
 
 use crate::support::*;
 
@@ -130,6 +132,45 @@ fn running_statistics_move_once_for_each_forward_pass() {
             assert_close(&statistics(&norm), &[0.542, 1.271], 1e-6);
         }
     }
+}
+
+#[test]
+fn running_statistics_move_under_a_rule_of_ones_own_too() {
+    let device = Device::cpu();
+    let (norm, x) = (BatchNorm::new(&device, 1), floats(&device, &[1.0, 3.0], [2, 1]));
+    let loss = norm.forward(&x).exp().sum(..);
+    drop(loss.eval().unwrap());
+    let [gradient] = grad(&loss, [&norm.weight.tensor()]).unwrap();
+    let step = Step::new(&device).update(&norm.weight, &norm.weight - gradient.sign());
+    step.plan().unwrap();
+    assert_eq!(values(&norm.running_mean.tensor()), [0.0]);
+    step.run().unwrap();
+    assert_close(&values(&norm.running_mean.tensor()), &[0.2], 1e-6);
+    assert_close(&values(&norm.running_var.tensor()), &[1.1], 1e-6);
+}
+
+#[test]
+fn a_forward_pass_that_is_used_again_or_inverted_moves_its_statistics_once() {
+    let device = Device::cpu();
+    let (generator, x) = (BatchNorm::new(&device, 1), floats(&device, &[1.0, 3.0], [2, 1]));
+    let (fake, critic) = (generator.forward(&x), Linear::new(&device, 1, 1));
+    drop(Sgd::new(&critic).step(|| critic.forward(&fake.detach()).sum(..)).unwrap());
+    drop(Sgd::new(&generator).step(|| critic.forward(&fake).sum(..)).unwrap());
+    assert_close(&values(&generator.running_mean.tensor()), &[0.2], 1e-6);
+
+    let block = Reversible::new(BatchNorm::new(&device, 1), BatchNorm::new(&device, 1));
+    let [_, y] = block.forward([&x, &(&x * 2.0)], BatchNorm::forward);
+    let (loss, weight) = (y.square().sum(..), &block.f.weight);
+    let [gradient] = grad(&loss, [&weight.tensor()]).unwrap();
+    Step::new(&device).output(&loss).update(weight, weight - gradient).run().unwrap();
+    assert_close(&values(&block.f.running_mean.tensor()), &[0.4], 1e-6);
+}
+
+#[test]
+fn a_logit_of_minus_infinity_stays_so() {
+    let logits = Param::new(floats(&Device::cpu(), &[0.0, 0.0, f32::NEG_INFINITY], [3]));
+    drop(Sgd::new(&logits).lr(1.0).step(|| logits.tensor().softmax(0).select(0, 0)).unwrap());
+    assert_eq!(values(&logits.tensor()), [-0.25, 0.25, f32::NEG_INFINITY]);
 }
 
 #[test]

@@ -3,11 +3,11 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
-use tightrope::nn::Linear;
-use tightrope::optim::AdamW;
+use tightrope::nn::{Conv1d, Linear, Module};
+use tightrope::optim::{AdamW, Sgd};
 use tightrope::{
-    Attention, Conv, DType, Device, DeviceKind, Offload, Param, Role, Step, Tensor, autocast, bf16,
-    f16, invertible,
+    Attention, Conv, DType, Device, DeviceKind, ErrorKind, Offload, Param, Role, Step, Tensor,
+    autocast, bf16, f16, invertible,
 };
 
 use crate::support::*;
@@ -226,4 +226,33 @@ fn mixed_precision_halves_the_activations_and_copies_no_weight() {
         plan.trace().requested_bytes_of(Role::Activation).into_iter().max().unwrap()
     });
     assert!(narrow <= wide / 2 + 1024, "{narrow} against {wide}");
+}
+
+#[test]
+fn an_optimizer_never_rounds_an_update_away() {
+    for dtype in NARROW {
+        let ones = Tensor::ones(&Device::cpu(), [1]).cast(dtype);
+        let w = Param::new(ones.clone());
+        let (mut optimizer, loss) = (Sgd::new(&w).lr(1e-4), || w.tensor().sum(0));
+        for error in [optimizer.step(loss).unwrap_err(), optimizer.accumulate(loss).unwrap_err()] {
+            assert_eq!(error.kind(), ErrorKind::InvalidInput);
+            assert!(error.to_string().contains("`unfreeze` it"), "{error}");
+        }
+        w.unfreeze();
+        drop(optimizer.step(loss).unwrap());
+        assert_eq!(values(&w.tensor()), [0.9999]);
+
+        drop(optimizer.accumulate(loss).unwrap());
+        w.set(ones);
+        assert_eq!(optimizer.apply().unwrap_err().kind(), ErrorKind::InvalidInput);
+    }
+}
+
+#[test]
+fn a_bias_does_not_widen_a_convolution_under_autocast() {
+    let x = data(&Device::cpu(), [1, 2, 5], 0);
+    let layer = Conv1d::new(x.device(), 2, 3, 2, Conv::new());
+    let y = autocast(DType::BF16, || layer.forward(&x));
+    assert_eq!(y.dtype(), DType::BF16);
+    assert_close(&stored(&y), &values(&layer.forward(&x)), 1e-2);
 }

@@ -17,7 +17,8 @@ impl Tiny {
     /// One weight is data from the host, and the other is a recipe.
     pub fn new(device: &Device) -> Self {
         let table = Tensor::from_fn(device, [WORDS, 16], |at| (at as f32).sin());
-        let output = (Tensor::linspace(device, 0.0, 99.0, 512).cos() * 0.2).reshape([16, 32]);
+        let output =
+            ((Tensor::arange(device, 0..512) * (99.0 / 511.0)).cos() * 0.2).reshape([16, 32]);
         Self([table, output].map(Param::new))
     }
 
