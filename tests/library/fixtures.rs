@@ -72,17 +72,21 @@ fn survives(old: &Value, new: &Value) -> bool {
     }
 }
 
+/// No one recording has them all, so `every-field.json` is made up.
 #[test]
-fn a_trace_opens_with_every_field_and_its_meaning() {
-    let (path, mut rewritten) = (fixture("0.1/trace.json"), Vec::new());
-    let trace = Trace::open(&path).unwrap();
-    trace.write(&mut rewritten).unwrap();
-    let [old, new] = [std::fs::read(path).unwrap(), rewritten];
-    assert!(survives(
-        &serde_json::from_slice(&old).unwrap(),
-        &serde_json::from_slice(&new).unwrap()
-    ));
+fn every_field_and_choice_of_a_trace_keeps_its_name() {
+    let [real, full] = ["0.1/trace.json", "0.1/every-field.json"]
+        .map(|name| std::fs::read_to_string(fixture(name)).unwrap());
+    for old in [real, full.replace("\"pytorch\"", "\"plan\""), full] {
+        let mut new = Vec::new();
+        Trace::from_json(old.as_bytes()).unwrap().write(&mut new).unwrap();
+        assert!(survives(&old.parse().unwrap(), &serde_json::from_slice(&new).unwrap()), "{old}");
+    }
+}
 
+#[test]
+fn a_trace_keeps_its_meaning() {
+    let trace = Trace::open(fixture("0.1/trace.json")).unwrap();
     assert_eq!(
         (trace.source, trace.events.len(), trace.budget_bytes),
         (Source::Run, 21, Some(4096))

@@ -107,3 +107,29 @@ fn events_and_frames_past_their_limits_are_refused_before_they_are_made() {
     let event = dict(&[("action", &action), ("size", &number), ("frames", &stack)]);
     assert_refused(&snapshot(&[b"](", &event[..], b"e"].concat(), 1), "more than 16384 frames");
 }
+
+#[test]
+fn objects_and_distinct_frames_past_their_limits_are_refused() {
+    // What a pickle remembers counts as its objects do, and takes less memory here.
+    let objects = [b"\x80\x04N", &vec![0x94; 1 << 25][..], b"."].concat();
+
+    // Under another outermost frame, each of a stack's frames has another caller.
+    let inner = opcodes(&frames(&["deep.py:1:f"])[0]);
+    let [action, number] = [json!("oom"), json!(8)].map(|value| opcodes(&value));
+    let events = (0..17).flat_map(|line| {
+        let outermost = opcodes(&frames(&[&format!("main.py:{line}:f")])[0]);
+        let stack = [&repeated(&inner, 0, 16_000)[..], &outermost, b"a"].concat();
+        dict(&[("action", &action), ("size", &number), ("frames", &stack)])
+    });
+    let traces = [b"](](", &Vec::from_iter(events)[..], b"ee"].concat();
+    let stacks =
+        [b"\x80\x02", &dict(&[("segments", b"]"), ("device_traces", &traces)])[..], b"."].concat();
+
+    for (file, cause) in [(objects, "too many objects"), (stacks, "too many different stack")] {
+        let error = Trace::from_any(&file).unwrap_err();
+        assert!(
+            error.kind() == ErrorKind::TooLarge && error.to_string().contains(cause),
+            "{error}"
+        );
+    }
+}
