@@ -89,8 +89,13 @@ impl Chunk {
             tokens.drain(..covered.iter().zip(&tokens).take_while(|(a, b)| a == b).count());
         }
         let [start, end] = &vocabulary.frame;
-        tokens.splice(..0, start.iter().copied().filter(|_| self.starts_record));
-        tokens.extend(end.iter().filter(|_| self.ends_record.is_some()));
+        // A text that a chat template has made may have either already.
+        if self.starts_record && !tokens.starts_with(start) {
+            tokens.splice(..0, start.iter().copied());
+        }
+        if self.ends_record.is_some() && !tokens.ends_with(end) {
+            tokens.extend(end);
+        }
         check_known(&tokens, vocabulary.size).map(|()| tokens)
     }
 }

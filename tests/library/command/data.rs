@@ -1,5 +1,7 @@
 //! Text files as people have them.
 
+use serde_json::json;
+
 use super::lab::{GPT2, Lab};
 
 /// Every token is a target, so that any difference shows in the held-out loss.
@@ -59,6 +61,26 @@ fn json_lines_are_their_texts_with_an_end_after_each() {
 }
 
 #[test]
+fn a_record_gets_no_second_start_or_end_token() {
+    let lab = Lab::new(GPT2);
+    let mut tokenizer = lab.json("model/tokenizer.json");
+    let template = json!([
+        { "SpecialToken": { "id": "?", "type_id": 0 } },
+        { "Sequence": { "id": "A", "type_id": 0 } },
+    ]);
+    tokenizer["post_processor"] = json!({
+        "type": "TemplateProcessing", "single": template, "pair": template,
+        "special_tokens": { "?": { "id": "?", "ids": [15], "tokens": ["?"] } },
+    });
+    lab.write("model/tokenizer.json", tokenizer.to_string());
+    let [plain, framed] = [["123", "456"], ["?123", "456$"]].map(|texts| {
+        let records = texts.map(|text| json!({ "text": text }).to_string()).join("\n");
+        result(&lab, "a.jsonl", records, "")
+    });
+    assert_eq!((&plain, plain[2][0]), (&framed, 9.0));
+}
+
+#[test]
 fn a_record_past_the_context_is_named_by_its_line() {
     let lab = Lab::new(GPT2);
     lab.write("a.jsonl", "{\"text\": \"1\"}\n\n{\"text\": \"1234567890\"}\n");
@@ -100,6 +122,8 @@ fn a_file_that_cannot_be_used_gets_its_cause_and_line() {
         lab.write(name, contents);
         lab.finetune(&format!("--text {name}")).fails(1, cause);
     }
+    lab.write("long.jsonl", "1".repeat((64 << 20) + 1));
+    lab.finetune("--text long.jsonl").fails(1, "line 1: the record is longer than 64 MiB");
     lab.finetune("--eval empty.txt").fails(1, "needed for a held-out loss");
 }
 
