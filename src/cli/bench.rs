@@ -94,7 +94,7 @@ impl Bench {
             "grad_norm": grad_norm,
             "median_step_seconds": median,
             "flops": plan.flops(),
-        "planned_bytes": plan.peak_bytes(),
+            "planned_bytes": plan.peak_bytes(),
             "peak_bytes": peak_bytes,
         }))
     }

@@ -2,17 +2,17 @@
 
 use std::path::{Path, PathBuf};
 use std::sync::mpsc::{self, Sender};
-use std::time::Duration;
+use std::time::Instant;
 
 use hf_hub::progress::{DownloadEvent, ProgressEvent, ProgressHandler};
 use hf_hub::{HFClientSync, HFError, HFResult};
 use tightrope::{Error, ErrorKind, Result};
 
 use crate::output::Output;
+use crate::patience::Patience;
 use crate::progress::Progress;
 
-/// How long the server may be silent, unless `HF_HUB_DOWNLOAD_TIMEOUT` says otherwise.
-const PATIENCE_SECONDS: u64 = 60;
+const NEWEST: &str = "main";
 
 const USE_A_FOLDER: &str = "or give --model a folder";
 
@@ -26,6 +26,8 @@ pub struct Repository {
 enum News {
     Size(u64),
     Received(u64),
+    /// The file comes by Xet.
+    InBlocks,
     End(HFResult<PathBuf>),
 }
 
@@ -40,6 +42,7 @@ impl ProgressHandler for Listener {
             ProgressEvent::Download(DownloadEvent::Progress { files }) => {
                 News::Received(files.iter().map(|file| file.bytes_completed).sum())
             }
+            ProgressEvent::Download(DownloadEvent::AggregateProgress { .. }) => News::InBlocks,
             _ => return,
         });
     }
@@ -51,16 +54,23 @@ impl Repository {
         repository.download_file().filename(file).local_files_only(true).send()
     }
 
-    /// `None` if the model has no such file.
-    pub fn get(&self, file: &str, output: Output) -> Result<Option<PathBuf>> {
+    /// The commit that a cached file is from.
+    pub fn commit_of(&self, file: &str) -> Option<String> {
+        Some(self.cached(file).ok()?.parent()?.file_name()?.to_str()?.to_owned())
+    }
+
+    /// `None` if the model has no such file. `commit` is that of its cached weights: a file from a
+    /// newer one would make the cache forget them, and change the model under a saved adapter.
+    pub fn get(&self, file: &str, commit: Option<&str>, output: Output) -> Result<Option<PathBuf>> {
         // The cache comes first, so that a second run needs no network and gets the same weights.
         let outcome = match self.cached(file) {
             Ok(path) => Ok(Some(path)),
-            Err(HFError::EntryNotFound { .. }) => Ok(None),
+            // Until there are weights, what was missing may have been uploaded since.
+            Err(HFError::EntryNotFound { .. }) if commit.is_some() || is_offline() => Ok(None),
             Err(_) if is_offline() => Err(format!(
                 "it is not in the cache, and HF_HUB_OFFLINE is set; unset that, {USE_A_FOLDER}"
             )),
-            Err(_) => self.download(file, output),
+            Err(_) => self.download(file, commit, output),
         };
         outcome.map_err(|problem| {
             let message = format!("cannot get {file} of {self} from Hugging Face: {problem}");
@@ -68,37 +78,78 @@ impl Repository {
         })
     }
 
-    /// The client has no time limit of its own, so it runs on a thread that can be left behind.
-    fn download(&self, file: &str, output: Output) -> Result<Option<PathBuf>, String> {
+    fn download(
+        &self,
+        file: &str,
+        commit: Option<&str>,
+        output: Output,
+    ) -> Result<Option<PathBuf>, String> {
+        match self.watch(file, commit.unwrap_or(NEWEST), output)? {
+            Ok(path) => Ok(Some(path)),
+            // History can be rewritten, and a mirror may have only the newest commit.
+            Err(error) if commit.is_some() && self.lacks_commit(file, &error) => {
+                self.download(file, None, output)
+            }
+            Err(HFError::EntryNotFound { .. }) => Ok(None),
+            Err(error) => Err(self.advice(&error)),
+        }
+    }
+
+    fn lacks_commit(&self, file: &str, error: &HFError) -> bool {
+        match error {
+            // The cache notes a missing file only if the server knew the commit.
+            HFError::EntryNotFound { .. } => {
+                !matches!(self.cached(file), Err(HFError::EntryNotFound { .. }))
+            }
+            _ => matches!(error, HFError::Forbidden { .. } | HFError::Http { .. }),
+        }
+    }
+
+    /// The client's answer, unless the download stalls or is of the wrong size. The client has no time
+    /// limit of its own, so it runs on a thread that can be left behind.
+    fn watch(
+        &self,
+        file: &str,
+        revision: &str,
+        output: Output,
+    ) -> Result<HFResult<PathBuf>, String> {
         let (sender, news) = mpsc::channel();
-        let (Self { owner, name }, filename) = (self.clone(), file.to_owned());
+        let (Self { owner, name }, [filename, revision]) =
+            (self.clone(), [file, revision].map(str::to_owned));
         std::thread::spawn(move || {
             let outcome = HFClientSync::new().and_then(|client| {
                 let (repository, listener) = (client.model(owner, name), Listener(sender.clone()));
-                repository.download_file().filename(filename).progress(listener).send()
+                let request = repository.download_file().filename(filename).revision(revision);
+                request.progress(listener).send()
             });
             _ = sender.send(News::End(outcome));
         });
 
-        let (activity, seconds) = (format!("downloading {file} of {self}"), patience_seconds());
+        let (activity, mut patience) =
+            (format!("downloading {file} of {self}"), Patience::from_environment());
         let (mut progress, mut size) = (Progress::new(activity.clone(), None, output), 0);
         loop {
-            match news.recv_timeout(Duration::from_secs(seconds)) {
+            match news.recv_timeout(patience.left(Instant::now())) {
                 Ok(News::Size(bytes)) => {
+                    patience.renew(Instant::now());
                     (progress, size) =
                         (Progress::new(activity.clone(), Some(bytes), output), bytes);
                     if file.ends_with(".safetensors") {
                         output.note(&activity);
                     }
                 }
-                Ok(News::Received(bytes)) => progress.reach(bytes),
-                Ok(News::End(Ok(path))) => return check_size(&path, size).map(|()| Some(path)),
-                Ok(News::End(Err(HFError::EntryNotFound { .. }))) => return Ok(None),
-                Ok(News::End(Err(error))) => return Err(self.advice(&error)),
+                Ok(News::InBlocks) => patience.expect_blocks(),
+                Ok(News::Received(bytes)) => {
+                    patience.count(bytes, Instant::now());
+                    progress.reach(bytes);
+                }
+                Ok(News::End(Ok(path))) => return check_size(&path, size).map(|()| Ok(path)),
+                Ok(News::End(failure)) => return Ok(failure),
                 Err(_) => {
                     return Err(format!(
-                        "the server sent nothing for {seconds} s; check the connection, raise \
-                         HF_HUB_DOWNLOAD_TIMEOUT, {USE_A_FOLDER}"
+                        "it made no progress for {} s; check the connection, raise \
+                         HF_HUB_DOWNLOAD_TIMEOUT, {USE_A_FOLDER}",
+                        patience.limit().as_secs()
                     ));
                 }
             }
@@ -167,9 +218,4 @@ fn with_root_cause(error: &dyn std::error::Error) -> String {
 fn is_offline() -> bool {
     std::env::var("HF_HUB_OFFLINE")
         .is_ok_and(|value| ["1", "true", "yes", "on"].contains(&&*value.to_lowercase()))
-}
-
-fn patience_seconds() -> u64 {
-    let given = std::env::var("HF_HUB_DOWNLOAD_TIMEOUT").ok().and_then(|text| text.parse().ok());
-    given.filter(|&seconds| seconds > 0).unwrap_or(PATIENCE_SECONDS)
 }

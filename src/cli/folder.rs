@@ -8,14 +8,16 @@
 //!
 //! Swapping the folder itself would fail on a mount point, and take the user's own files with it.
 
-use std::fs::{self, File, TryLockError};
+use std::fs::{self, File};
 use std::io;
 use std::path::{Path, PathBuf};
 
-use tightrope::Result;
 use tightrope::io::Safetensors;
+use tightrope::{Error, ErrorKind, Result};
 
-use crate::hub::INDEX;
+use crate::hub::{INDEX, STATE};
+use crate::json::read_config;
+use crate::lock::Lock;
 use crate::recording::is_trace_or_report;
 use crate::{invalid, unwritable};
 
@@ -51,14 +53,16 @@ pub struct Folder {
     path: PathBuf,
     /// The files that a save replaces or removes. They arrive in this order.
     files: Vec<&'static str>,
-    _lock: File,
+    lock: Option<Lock>,
+    /// The state of the last save that this process found there or made.
+    known_state: Option<String>,
 }
 
 impl Folder {
     /// Fails if the folder holds anything but traces and reports, unless its files `may_be_replaced`.
     pub fn claim(path: &Path, files: Vec<&'static str>, may_be_replaced: bool) -> Result<Self> {
         let failed = |error| unwritable(path, error);
-        fs::create_dir_all(path).map_err(failed)?;
+        let lock = Some(lock(path)?);
         let is_work = |entry: &fs::DirEntry| {
             let name = entry.file_name();
             name != WRITING && name != LOCK && !is_trace_or_report(&entry.path())
@@ -73,14 +77,7 @@ impl Folder {
                 as_argument(path)
             )));
         }
-        // It could be a link to a file of the user's.
-        let lock = File::options().write(true).create(true).truncate(false).open(path.join(LOCK));
-        let lock = lock.map_err(failed)?;
-        // Any other failure means that the file system has no locks.
-        if let Err(TryLockError::WouldBlock) = lock.try_lock() {
-            return Err(invalid(format!("another run is saving to {}", path.display())));
-        }
-        let folder = Self { path: path.to_owned(), files, _lock: lock };
+        let folder = Self { path: path.to_owned(), files, lock, known_state: state_in(path) };
         folder.recover().map_err(failed)?;
         Ok(folder)
     }
@@ -90,13 +87,31 @@ impl Folder {
     }
 
     /// Replaces the save by the files that `write` puts in the folder that it is given.
-    pub fn save(&self, write: impl FnOnce(&Path) -> Result<()>) -> Result<()> {
+    pub fn save(&mut self, write: impl FnOnce(&Path) -> Result<()>) -> Result<()> {
+        self.hold()?;
         let (writing, failed) = (self.path.join(WRITING), |error| unwritable(&self.path, error));
         self.recover().and_then(|()| fs::create_dir_all(&writing)).map_err(failed)?;
         let committed = write(&writing).and_then(|()| {
             sync(&writing).and_then(|()| self.rename(WRITING, WRITTEN)).map_err(failed)
         });
+        self.known_state = state_in(&self.path);
         committed.and(self.recover().map_err(failed))
+    }
+
+    /// Takes the folder again if it was moved or removed, unless another run has it by now.
+    fn hold(&mut self) -> Result<()> {
+        if self.lock.as_ref().is_some_and(Lock::is_current) {
+            return Ok(());
+        }
+        self.lock = None;
+        let lock = lock(&self.path)?;
+        if state_in(&self.path).is_some_and(|state| Some(state) != self.known_state) {
+            let message =
+                format!("another run has saved to {}; move that away", self.path.display());
+            return Err(Error::new(ErrorKind::Io, message));
+        }
+        self.lock = Some(lock);
+        Ok(())
     }
 
     /// Takes a complete save the rest of its way, and clears away one that is not.
@@ -111,7 +126,12 @@ impl Folder {
             self.rename(WRITTEN, MOVING)?;
         }
         if moving.is_dir() {
-            for file in &self.files {
+            // A later version may have saved files that this one does not know.
+            let mut names = fs::read_dir(&moving)?
+                .map(|entry| Ok(entry?.file_name()))
+                .collect::<io::Result<Vec<_>>>()?;
+            names.sort_by_key(|name| self.files.iter().position(|file| name == file));
+            for file in &names {
                 unless_absent(fs::rename(moving.join(file), self.path.join(file)))?;
             }
             sync(&self.path)?;
@@ -133,10 +153,15 @@ impl Folder {
     }
 }
 
-impl Drop for Folder {
-    fn drop(&mut self) {
-        _ = fs::remove_file(self.path.join(LOCK));
-    }
+fn lock(folder: &Path) -> Result<Lock> {
+    let lock = fs::create_dir_all(folder).and_then(|()| Lock::take(&folder.join(LOCK)));
+    lock.map_err(|error| unwritable(folder, error))?.ok_or_else(|| {
+        Error::new(ErrorKind::Io, format!("another run is saving to {}", folder.display()))
+    })
+}
+
+fn state_in(folder: &Path) -> Option<String> {
+    read_config(&find(folder, STATE)?).ok()
 }
 
 /// Writes a small file of a save, through to the disk.

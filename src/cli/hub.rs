@@ -14,6 +14,9 @@ use crate::{folder, invalid};
 pub const CONFIG: &str = "config.json";
 pub const WEIGHTS: &str = "model.safetensors";
 pub const INDEX: &str = "model.safetensors.index.json";
+pub const ADAPTER_CONFIG: &str = "adapter_config.json";
+pub const ADAPTER_WEIGHTS: &str = "adapter_model.safetensors";
+pub const STATE: &str = "training_state.json";
 
 #[derive(Clone)]
 pub enum ModelFiles {
@@ -118,7 +121,11 @@ impl ModelFiles {
     /// A file that the model may not have.
     pub fn optional(&self, file: &str, output: Output) -> Result<Option<PathBuf>> {
         match self {
-            Self::Hub(repository) => repository.get(file, output),
+            Self::Hub(repository) => {
+                let weights = [WEIGHTS, INDEX, ADAPTER_WEIGHTS];
+                let commit = weights.iter().find_map(|weights| repository.commit_of(weights));
+                repository.get(file, commit.as_deref(), output)
+            }
             _ => Ok(self.at_hand(file)),
         }
     }

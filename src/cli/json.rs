@@ -11,14 +11,15 @@ use crate::{invalid, unreadable};
 const MAX_CONFIG: Bytes = Bytes::mib(4);
 
 pub fn read_bytes(path: &Path, limit: Bytes) -> Result<Vec<u8>> {
-    let mut bytes = Vec::new();
-    std::fs::File::open(path)
-        .and_then(|file| file.take(limit.get() + 1).read_to_end(&mut bytes))
-        .map_err(|error| unreadable(path, error))?;
-    if bytes.len() as u64 > limit.get() {
-        return Err(unreadable(path, format_args!("it is too large: it may be at most {limit}")));
-    }
-    Ok(bytes)
+    let failed = |error| unreadable(path, error);
+    let check = |bytes: u64| match bytes > limit.get() {
+        true => Err(unreadable(path, format_args!("it is too large: it may be at most {limit}"))),
+        false => Ok(()),
+    };
+    let (file, mut bytes) = (std::fs::File::open(path).map_err(failed)?, Vec::new());
+    check(file.metadata().map_err(failed)?.len())?;
+    file.take(limit.get() + 1).read_to_end(&mut bytes).map_err(failed)?;
+    check(bytes.len() as u64).map(|()| bytes)
 }
 
 /// A file's text, without a byte-order mark.

@@ -10,15 +10,12 @@ use tightrope::nn::{Lora, Module};
 use tightrope::{Bytes, DType, Device, Error, Result, Tensor};
 use tokenizers::Tokenizer;
 
-use crate::hub::{CONFIG, ModelFiles};
+use crate::hub::{ADAPTER_CONFIG, ADAPTER_WEIGHTS, CONFIG, ModelFiles, STATE};
 use crate::json::{read_bytes, read_config, read_json, read_text};
 use crate::output::Output;
 use crate::state::State;
 use crate::{invalid, unreadable, weights};
 
-pub const ADAPTER_CONFIG: &str = "adapter_config.json";
-pub const ADAPTER_WEIGHTS: &str = "adapter_model.safetensors";
-pub const STATE: &str = "training_state.json";
 const TOKENIZER: &str = "tokenizer.json";
 const GENERATION_CONFIG: &str = "generation_config.json";
 
@@ -46,7 +43,7 @@ pub struct Source {
 
 #[derive(Deserialize)]
 struct AdapterConfig {
-    base_model_name_or_path: String,
+    base_model_name_or_path: Option<String>,
 }
 
 impl Source {
@@ -190,7 +187,9 @@ pub fn read_state(path: &Path) -> Result<State> {
 
 fn base_of(adapter: &ModelFiles, output: Output) -> Result<ModelFiles> {
     let config: AdapterConfig = read_json(&adapter.path(ADAPTER_CONFIG, output)?)?;
-    ModelFiles::new(&config.base_model_name_or_path).map_err(|error| {
+    let unnamed = || invalid("it names no model".into());
+    let named = config.base_model_name_or_path.ok_or_else(unnamed);
+    named.and_then(|base| ModelFiles::new(&base)).map_err(|error| {
         invalid(format!(
             "`{adapter}` is an adapter, and {error}; give --base the model that it adapts"
         ))

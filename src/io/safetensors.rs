@@ -12,7 +12,8 @@ use super::shard::Shard;
 use super::{MAX_HEADER, invalid, read_json};
 use crate::{Device, Error, Result, Tensor};
 
-/// Open safetensors files. Their tensors stay in them until a step needs them.
+/// Open safetensors files. Their tensors stay in them until a step needs them, so a file may be
+/// removed or replaced by a rename, as [`save`](Self::save) does, but not written over.
 ///
 /// ```
 /// use tightrope::{Device, io::Safetensors, nn::Linear};

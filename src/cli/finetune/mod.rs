@@ -4,6 +4,7 @@
 //! long text, and only then the download of the weights.
 
 mod adapter;
+mod cadence;
 mod interrupt;
 mod job;
 mod run;
@@ -35,7 +36,7 @@ pub struct Finetune {
     #[arg(long, value_name = "ID|DIR")]
     base: Option<String>,
 
-    /// Where to save the model or the adapter, with the state to resume from
+    /// Where to save the model or the adapter, with the state to resume from: every hour, and at the end
     #[arg(long, value_name = "DIR")]
     out: Option<PathBuf>,
 

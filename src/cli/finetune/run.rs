@@ -1,11 +1,11 @@
 //! The training loop, with its evaluations and saves.
 
-use std::num::NonZeroU64;
 use std::time::Instant;
 
 use serde_json::json;
 use tightrope::{Bytes, ErrorKind, Result};
 
+use super::cadence::{Cadence, insist};
 use super::interrupt::Interrupt;
 use super::saves::Saver;
 use super::trainee::Trainee;
@@ -32,22 +32,24 @@ impl Run {
         if self.saver.is_some() {
             self.interrupt.catch(self.output)?;
         }
+        let mut cadence = Cadence::new(self.state.settings.save_every, Instant::now());
         loop {
             let mut printed = self.step()?;
-            let State { step, settings, .. } = &self.state;
-            let is_due = |every: Option<NonZeroU64>| every.is_some_and(|every| *step % every == 0);
-            let is_last = *step >= settings.total_steps();
-            if printed.is_ok() && (is_last || is_due(settings.eval_every)) {
+            let State { step, ref settings, .. } = self.state;
+            let is_last = step >= settings.total_steps();
+            let is_eval_due = settings.eval_every.is_some_and(|every| step % every == 0);
+            if printed.is_ok() && (is_last || is_eval_due) {
                 printed = self.evaluate()?;
             }
-            let is_saved = (is_last || is_due(settings.save_every)) && self.save(is_last)?;
+            let is_due = is_last || cadence.is_due(step, Instant::now());
+            let is_saved = is_due && self.save(&mut cadence, is_last)?;
             if is_last {
                 return printed.map(|()| None);
             }
             // A closed pipe ends the run too, but only after a save: Ctrl-C also ends `tee`.
             if printed.is_err() || self.interrupt.signal().is_some() {
                 if !is_saved {
-                    self.save(true)?;
+                    self.save(&mut cadence, true)?;
                 }
                 return self.stopped(printed);
             }
@@ -132,11 +134,16 @@ impl Run {
 
     /// Returns whether it saved. With more steps to come, a full disk is only a warning: there may be
     /// room next time.
-    fn save(&self, is_final: bool) -> Result<bool> {
-        let Some(saver) = &self.saver else { return Ok(false) };
-        self.check_weights()?;
+    fn save(&mut self, cadence: &mut Cadence, is_final: bool) -> Result<bool> {
+        if self.saver.is_some() {
+            self.check_weights()?;
+        }
+        let Some(saver) = &mut self.saver else { return Ok(false) };
+        let pauses = if is_final { cadence.pauses(Instant::now()) } else { Vec::new() };
+        let outcome = insist(&pauses, self.output, || saver.save(&self.trainee, &self.state));
+        cadence.note(outcome.is_ok(), Instant::now());
         let (step, folder) = (self.state.step, saver.folder.path().display());
-        match saver.save(&self.trainee, &self.state) {
+        match outcome {
             Ok(()) => {
                 self.output.log(format_args!("saved step {step} in {folder}"));
                 Ok(true)

@@ -8,9 +8,9 @@ use tightrope::io::Safetensors;
 
 use super::trainee::Trainee;
 use crate::folder::{self, Folder};
-use crate::hub::{CONFIG, INDEX, WEIGHTS};
+use crate::hub::{ADAPTER_CONFIG, ADAPTER_WEIGHTS, CONFIG, INDEX, STATE, WEIGHTS};
 use crate::invalid;
-use crate::model::{ADAPTER_CONFIG, ADAPTER_WEIGHTS, COMPANIONS, STATE, Source, read_state};
+use crate::model::{COMPANIONS, Source, read_state};
 use crate::output::Output;
 use crate::state::State;
 
@@ -64,7 +64,7 @@ impl Saver {
         Ok(Self { folder, base_name, config, companions })
     }
 
-    pub fn save(&self, trainee: &Trainee, state: &State) -> Result<()> {
+    pub fn save(&mut self, trainee: &Trainee, state: &State) -> Result<()> {
         self.folder.save(|folder| {
             match &trainee.adapter {
                 Some(adapter) => adapter.save(folder, &self.base_name)?,

@@ -36,7 +36,7 @@ pub struct Given {
     #[arg(long, value_name = "N", value_parser = options::count::<NonZeroU64>)]
     eval_every: Option<NonZeroU64>,
 
-    /// Also save every N steps
+    /// Save every N steps instead of every hour
     #[arg(long, value_name = "N", requires = "out", value_parser = options::count::<NonZeroU64>)]
     save_every: Option<NonZeroU64>,
 

@@ -18,18 +18,18 @@ pub struct View {
 
     /// The page to write
     #[arg(short, long, value_name = "FILE", default_value = "report.html")]
-    output: PathBuf,
+    out: PathBuf,
 }
 
 impl View {
     pub fn run(&self, output: Output) -> Result<()> {
         let mut traces = Vec::new();
         for file in &self.files {
-            keep_apart(file, &self.output)?;
+            keep_apart(file, &self.out)?;
             traces.extend(Trace::open_any(file)?);
         }
-        write_report(&traces, &self.output)?;
-        output.text(format_args!("wrote {}; open it in a browser", self.output.display()))?;
-        output.record(json!({ "report": self.output.to_string_lossy(), "traces": traces.len() }))
+        write_report(&traces, &self.out)?;
+        output.text(format_args!("wrote {}; open it in a browser", self.out.display()))?;
+        output.record(json!({ "report": self.out.to_string_lossy(), "traces": traces.len() }))
     }
 }

@@ -21,6 +21,10 @@ enum Fault {
     Stall,
     /// The weights are announced, but a page of error comes in their place.
     ErrorPage,
+    /// The model has a second commit.
+    Updated,
+    /// The same, and the first is gone.
+    Rewritten,
 }
 
 /// Serves a lab's model under any name.
@@ -54,9 +58,13 @@ impl<'a> Hub<'a> {
     }
 
     fn finetune(&self, fault: Fault, variables: &[(&str, &str)]) -> Run {
+        self.finetune_with("", fault, variables)
+    }
+
+    fn finetune_with(&self, options: &str, fault: Fault, variables: &[(&str, &str)]) -> Run {
         *self.fault.lock().unwrap() = fault;
         let arguments = "finetune --json --model lab/tiny --text text --device cpu --steps 1";
-        let mut command = command(&self.lab.path(""), arguments);
+        let mut command = command(&self.lab.path(""), &format!("{arguments} {options}"));
         for name in ["HF_HUB_OFFLINE", "HF_TOKEN", "HF_TOKEN_PATH", "HF_HUB_DOWNLOAD_TIMEOUT"] {
             command.env_remove(name);
         }
@@ -75,6 +83,8 @@ fn answer(
     let name = request.split(' ').nth(1).unwrap().rsplit('/').next().unwrap();
     let is_head = request.starts_with("HEAD");
     let has_weights = !is_head && name.ends_with(".safetensors");
+    let is_newest = request.contains("/resolve/main/");
+    let fault = if fault == Fault::Rewritten && !is_newest { Fault::Status(404) } else { fault };
     let (status, body) = match (fault, std::fs::read(folder.join(name))) {
         (Fault::Status(status), _) => (status, Vec::new()),
         (Fault::ErrorPage, _) if has_weights => (403, b"<html>Expired</html>".into()),
@@ -87,7 +97,7 @@ fn answer(
         "HTTP/1.1 {status} Mock\r\nContent-Length: {}\r\nETag: \"{name}\"\r\n{commit}: {:040}\r\n\
          Connection: close\r\n\r\n",
         body.len(),
-        1
+        1 + u8::from(is_newest && matches!(fault, Fault::Updated | Fault::Rewritten))
     )?;
     let is_partial = has_weights && matches!(fault, Fault::Cut | Fault::Stall);
     stream.write_all(&body[..if is_head { 0 } else { body.len() >> usize::from(is_partial) }])?;
@@ -111,7 +121,7 @@ fn a_failed_download_says_what_to_do_and_spoils_no_later_one() {
         (Fault::Status(501), None, "answered 501 Not Implemented; try again later"),
         (Fault::Cut, None, "check the connection and try again"),
         (Fault::ErrorPage, None, "20 bytes came instead of"),
-        (Fault::Stall, Some(("HF_HUB_DOWNLOAD_TIMEOUT", "1")), "sent nothing for 1 s"),
+        (Fault::Stall, Some(("HF_HUB_DOWNLOAD_TIMEOUT", "1")), "no progress for 1 s"),
     ] {
         hub.finetune(fault, variable.as_slice()).fails(1, advice);
     }
@@ -121,6 +131,27 @@ fn a_failed_download_says_what_to_do_and_spoils_no_later_one() {
     hub.requests.lock().unwrap().clear();
     assert_eq!(hub.finetune(Fault::Status(501), &[]).succeeds().numbers("loss"), expected);
     assert_eq!(*hub.requests.lock().unwrap(), [""; 0], "a cached model needs no network");
+}
+
+#[test]
+fn a_model_follows_its_newest_commit_only_until_its_weights_are_cached() {
+    let lab = Lab::new(GPT2);
+    let (hub, weights) = (Hub::new(&lab), lab.read("model/model.safetensors"));
+    std::fs::remove_file(lab.path("model/model.safetensors")).unwrap();
+    hub.finetune(Fault::None, &[]).fails(1, "has no model.safetensors");
+    lab.write("model/model.safetensors", weights);
+    lab.write("model/chat_template.jinja", "template");
+    hub.finetune(Fault::None, &[]).succeeds();
+
+    // Only a run that saves asks for the template.
+    hub.finetune_with("--out out", Fault::Updated, &[]).succeeds();
+    assert_eq!(lab.read("out/chat_template.jinja"), b"template");
+    hub.finetune(Fault::None, &[("HF_HUB_OFFLINE", "1")]).succeeds();
+
+    let cache = [("HF_HUB_CACHE", "other")];
+    hub.finetune(Fault::None, &cache).succeeds();
+    hub.finetune_with("--out again", Fault::Rewritten, &cache).succeeds();
+    assert_eq!(lab.read("again/chat_template.jinja"), b"template");
 }
 
 #[test]

@@ -88,6 +88,10 @@ fn a_save_is_a_hugging_face_folder_or_a_peft_adapter() {
     assert_eq!(config["task_type"], "CAUSAL_LM");
     std::fs::rename(lab.path("model"), lab.path("moved")).unwrap();
     lab.finetune("--model adapter").fails(1, "give --base");
+    let mut config = config;
+    config["base_model_name_or_path"] = json!(null);
+    lab.write("adapter/adapter_config.json", config.to_string());
+    lab.finetune("--model adapter").fails(1, "it names no model; give --base");
     let reloaded = lab.finetune("--json --model adapter --base moved --eval text").succeeds();
     assert_eq!(reloaded.numbers("eval_loss")[0], trained.numbers("eval_loss")[1]);
 }
@@ -236,6 +240,49 @@ fn ctrl_c_termination_and_a_closed_pipe_save_first() {
     }
 }
 
+#[cfg(unix)]
+#[test]
+fn a_run_whose_folder_was_removed_saves_there_unless_another_has() {
+    for is_taken in [false, true] {
+        let lab = Lab::new(GPT2);
+        let mut child = start(&lab, "");
+        std::fs::remove_dir_all(lab.path("out")).unwrap();
+        if is_taken {
+            lab.losses("--steps 1 --out out");
+        }
+        drop(child.stdout.take());
+        let stderr = String::from_utf8(child.wait_with_output().unwrap().stderr).unwrap();
+        assert_eq!(stderr.contains("another run has saved to out"), is_taken, "{stderr}");
+        assert_eq!(lab.json("out/training_state.json")["step"] == 1, is_taken);
+        assert_eq!(lab.list("out"), SAVED);
+    }
+}
+
+#[cfg(unix)]
+#[test]
+fn a_save_that_fails_keeps_the_last_and_ends_the_run_only_if_it_is_final() {
+    let lab = Lab::new(GPT2);
+    lab.losses("--steps 1 --out out");
+    lab.losses("--steps 1 --out good");
+    // No folder can be renamed to this.
+    lab.write("out/.written", "");
+    let run = lab.finetune("--json --resume out --out out --steps 3 --save-every 1");
+    run.fails(1, "warning: step 2 was not saved: cannot write out");
+    assert_eq!(run.numbers("step"), [2.0, 3.0]);
+    std::fs::remove_file(lab.path("out/.written")).unwrap();
+    assert_same_save(&lab, "good", "out");
+}
+
+#[test]
+fn an_interrupted_save_of_a_later_version_loses_no_file() {
+    let lab = Lab::new(GPT2);
+    let state = json!({ "format": "tightrope-training", "version": 2 });
+    lab.write("out/.written/training_state.json", state.to_string());
+    lab.write("out/.written/unknown.state", "new");
+    lab.finetune("--resume out --out out").fails(1, "upgrade it");
+    assert_eq!(lab.list("out"), ["training_state.json", "unknown.state"]);
+}
+
 #[test]
 fn no_damage_to_the_training_state_makes_it_panic() {
     let lab = Lab::new(GPT2);
@@ -346,8 +393,11 @@ fn a_strange_folder_costs_no_file_and_little_memory() {
     let lab = Lab::new(GPT2);
     lab.write("out/.lock", "mine");
     std::fs::hard_link(lab.path("out/.lock"), lab.path("notes.txt")).unwrap();
-    let template = std::fs::File::create(lab.path("model/chat_template.jinja")).unwrap();
-    template.set_len(1 << 30).unwrap();
-    lab.finetune("--out out").fails(1, "it may be at most 256 MiB");
-    assert_eq!(lab.read("notes.txt"), b"mine");
+    for name in ["chat_template.jinja", "tokenizer.json"] {
+        let file = std::fs::File::create(lab.path(&format!("model/{name}"))).unwrap();
+        file.set_len((256 << 20) + 1).unwrap();
+        let cause = format!("{name}: it is too large: it may be at most 256 MiB");
+        lab.finetune("--out out").fails(1, &cause);
+    }
+    assert_eq!([lab.read("notes.txt"), lab.read("out/.lock")], [b"mine"; 2]);
 }
