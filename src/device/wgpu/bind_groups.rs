@@ -47,9 +47,9 @@ impl BindGroups {
         }
     }
 
-    /// Forgets those that may have been made in a failed call.
-    pub fn clear(&mut self) {
-        *self = Self::default();
+    #[cfg(test)]
+    pub fn count(&self) -> usize {
+        self.known.iter().map(FxHashMap::len).sum()
     }
 }
 

@@ -1,9 +1,10 @@
 //! A wgpu device whose every failure is a `Result`.
 //!
-//! Left alone, wgpu panics on an invalid call, and a lost device leaves zeros behind.
+//! Left alone, wgpu panics on an invalid call, and a lost device panics or leaves zeros behind.
 
 use std::collections::VecDeque;
 use std::fmt::Display;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, Mutex, OnceLock};
 
 use futures::channel::oneshot;
@@ -94,15 +95,6 @@ impl Gpu {
         &self,
         calls: F,
     ) -> impl Future<Output = Result<T>> + use<'_, T, F> {
-        self.scoped(calls, ErrorKind::Device)
-    }
-
-    /// `shortage` is the kind of error for a lack of memory.
-    fn scoped<T, F: FnOnce() -> T>(
-        &self,
-        calls: F,
-        shortage: ErrorKind,
-    ) -> impl Future<Output = Result<T>> + use<'_, T, F> {
         let filters = [ErrorFilter::OutOfMemory, ErrorFilter::Internal, ErrorFilter::Validation];
         let [memory, internal, validation] = filters.map(|f| self.device.push_error_scope(f));
         let result = calls();
@@ -110,10 +102,11 @@ impl Gpu {
         async move {
             for error in errors {
                 if let Some(error) = error.await {
+                    // Natively, wgpu loses the device over any shortage but that of a buffer.
                     self.is_alive()?;
                     return Err(match error {
                         wgpu::Error::OutOfMemory { .. } => {
-                            Error::new(shortage, "the wgpu device is out of memory")
+                            Error::new(ErrorKind::OutOfMemory, "the wgpu device is out of memory")
                         }
                         other => failure(other),
                     });
@@ -125,11 +118,10 @@ impl Gpu {
 
     pub async fn allocate(&self, size: u64, usage: wgpu::BufferUsages) -> Result<Storage> {
         // Polling releases what has been dropped, so old and new memory never add up.
-        self.device.poll(PollType::Poll).map_err(failure)?;
+        self.poll(PollType::Poll)?;
         let descriptor =
             wgpu::BufferDescriptor { label: None, size, usage, mapped_at_creation: false };
-        let create = || Storage(self.device.create_buffer(&descriptor));
-        self.scoped(create, ErrorKind::OutOfMemory).await
+        self.checked(|| Storage(self.device.create_buffer(&descriptor))).await
     }
 
     /// Submits what `record` encodes. Browsers give no index.
@@ -146,7 +138,7 @@ impl Gpu {
         let mut in_flight = lock(&self.in_flight);
         in_flight.extend(index.clone());
         if in_flight.len() > MAX_IN_FLIGHT {
-            self.poll(in_flight.pop_front())?;
+            self.wait_for(in_flight.pop_front())?;
         }
         Ok(index)
     }
@@ -164,11 +156,19 @@ impl Gpu {
     }
 
     /// Natively this blocks and runs the callbacks. A browser does that itself, later.
-    fn poll(&self, submission_index: Option<SubmissionIndex>) -> Result<()> {
-        if cfg!(not(target_family = "wasm")) {
-            self.device
-                .poll(PollType::Wait { submission_index, timeout: None })
-                .map_err(failure)?;
+    fn wait_for(&self, submission_index: Option<SubmissionIndex>) -> Result<()> {
+        match cfg!(target_family = "wasm") {
+            true => self.is_alive(),
+            false => self.poll(PollType::Wait { submission_index, timeout: None }),
+        }
+    }
+
+    /// If the driver reports a lost device here, as after a reset, wgpu says so and then panics.
+    fn poll(&self, how: PollType) -> Result<()> {
+        self.is_alive()?;
+        match catch_unwind(AssertUnwindSafe(|| self.device.poll(how))) {
+            Ok(status) => _ = status.map_err(failure)?,
+            Err(_) => _ = self.lost.set("it was lost".into()),
         }
         self.is_alive()
     }
@@ -176,7 +176,7 @@ impl Gpu {
     pub async fn idle(&self) -> Result<()> {
         let (sender, done) = oneshot::channel();
         self.queue.on_submitted_work_done(move || _ = sender.send(()));
-        self.poll(None)?;
+        self.wait_for(None)?;
         done.await.map_err(failure)?;
         self.is_alive()
     }
@@ -194,7 +194,7 @@ impl Gpu {
         let mapped = Mapped { buffer, len };
         self.checked(|| buffer.map_async(mode, ..len, move |result| _ = sender.send(result)))
             .await?;
-        self.poll(last_use)?;
+        self.wait_for(last_use)?;
         done.await.map_err(failure)?.map_err(failure)?;
         self.is_alive().map(|()| mapped)
     }

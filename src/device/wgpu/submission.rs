@@ -50,15 +50,19 @@ impl<'a> Submission<'a> {
     pub async fn send(&mut self) -> Result<()> {
         let Gpu { device, queue, .. } = self.gpu;
         let arguments = std::mem::take(&mut self.arguments);
+        // New groups may be invalid, so the cache is lost to a failure or to a dropped future.
+        let mut bind_groups = std::mem::take(self.bind_groups);
         let sent = self.gpu.submit(|encoder| {
             queue.write_buffer(self.argument_buffer, 0, &arguments);
             let mut pass = encoder.begin_compute_pass(&wgpu::ComputePassDescriptor::default());
             for (pipeline, ranges, offset, groups) in self.dispatches.drain(..) {
                 pass.set_pipeline(&pipeline.compiled);
-                pass.set_bind_group(0, &self.bind_groups.get(device, pipeline, ranges), &[offset]);
+                pass.set_bind_group(0, &bind_groups.get(device, pipeline, ranges), &[offset]);
                 pass.dispatch_workgroups(groups, 1, 1);
             }
         });
-        sent.await.map(drop).inspect_err(|_| self.bind_groups.clear())
+        sent.await?;
+        *self.bind_groups = bind_groups;
+        Ok(())
     }
 }

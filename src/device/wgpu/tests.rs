@@ -18,13 +18,27 @@ async fn started() -> Option<Wgpu> {
     }
 }
 
-/// Runs a large nest whose last axis is serial. Each operand has its strides, and its contents.
-async fn run(
+/// A large nest whose last axis is serial, ready to run.
+struct Nest {
+    launches: [Launch; 1],
+    kernels: Vec<Compiled>,
+    buffers: Vec<Arc<Buffer>>,
+}
+
+impl Nest {
+    fn batch(&self) -> Batch<'_> {
+        let Self { launches, kernels, buffers } = self;
+        Batch { launches, kernels, buffers, arguments: &[], is_timed: false }
+    }
+}
+
+/// Each operand has its strides, and its contents.
+async fn prepare(
     backend: &mut Wgpu,
     kind: KernelKind,
     extents: &[usize],
     operands: &[(&[i32], &[f32])],
-) -> Vec<f32> {
+) -> Nest {
     let load = Body::single(Instruction::Load { access: 1, displacement: None }, DType::F32);
     let operand =
         |binding| Operand { binding: Some(binding), bounds: Bounds::Inside, narrow: None };
@@ -46,7 +60,7 @@ async fn run(
         bindings.push(Region { buffer, offset: 0, bytes });
         accesses.push(Addressing { offset: 0, strides: strides.to_vec(), last: 0, gate: [0; 2] });
     }
-    let launches = &[Launch {
+    let launches = [Launch {
         kernel: 0,
         extents: extents.to_vec(),
         accesses,
@@ -59,11 +73,19 @@ async fn run(
         chain: None,
         with_epilogue: None,
     }];
-    let kernels = &backend.compile(&[&kernel]).await.unwrap();
-    let batch = Batch { launches, kernels, buffers: &buffers, arguments: &[], is_timed: false };
-    backend.submit(batch).await.unwrap();
+    Nest { launches, kernels: backend.compile(&[&kernel]).await.unwrap(), buffers }
+}
+
+async fn run(
+    backend: &mut Wgpu,
+    kind: KernelKind,
+    extents: &[usize],
+    operands: &[(&[i32], &[f32])],
+) -> Vec<f32> {
+    let nest = prepare(backend, kind, extents, operands).await;
+    backend.submit(nest.batch()).await.unwrap();
     let mut result = operands[0].1.to_vec();
-    backend.read(&buffers[0], 0, bytemuck::cast_slice_mut(&mut result)).await.unwrap();
+    backend.read(&nest.buffers[0], 0, bytemuck::cast_slice_mut(&mut result)).await.unwrap();
     result
 }
 
@@ -124,5 +146,33 @@ fn reads_from_a_lost_device_are_errors() {
         let error = backend.read(&buffer, 4, &mut words).await.unwrap_err();
         assert_eq!(error.kind(), ErrorKind::Device);
         assert_eq!(backend.wait().await.unwrap_err().kind(), ErrorKind::Device);
+    });
+}
+
+/// No software driver can be made to report a loss, so a callback panics where wgpu then would.
+#[test]
+fn a_panic_while_wgpu_waits_is_a_lost_device() {
+    pollster::block_on(async {
+        let Some(mut backend) = started().await else { return };
+        backend.gpu.queue.on_submitted_work_done(|| std::panic::resume_unwind(Box::new(())));
+        let errors = [backend.wait().await.err(), backend.allocate(256).await.err()];
+        assert_eq!(errors.map(|error| error.unwrap().kind()), [ErrorKind::Device; 2]);
+    });
+}
+
+#[test]
+fn bind_groups_are_kept_only_once_their_submission_has_succeeded() {
+    pollster::block_on(async {
+        let Some(mut backend) = started().await else { return };
+        let operands = [(&[1, 0][..], &[0.0; 2][..]), (&[3, 1], &[1.0; 6])];
+        let sum = KernelKind::Reduce(ReduceOp::Sum);
+        let mut nest = prepare(&mut backend, sum, &[2, 3], &operands).await;
+        for _ in 0..2 {
+            backend.submit(nest.batch()).await.unwrap();
+            assert_eq!(backend.bind_groups.count(), 1);
+        }
+        nest.launches[0].bindings[1].bytes *= 2;
+        assert_eq!(backend.submit(nest.batch()).await.unwrap_err().kind(), ErrorKind::Device);
+        assert_eq!(backend.bind_groups.count(), 0);
     });
 }
