@@ -15,6 +15,7 @@ const BLOCK: u64 = 4096;
 
 pub(super) struct Disk {
     chosen_directory: Option<PathBuf>,
+    cap: u64,
     state: Mutex<State>,
 }
 
@@ -29,6 +30,18 @@ impl State {
     fn end(&self) -> u64 {
         self.taken.last_key_value().map_or(0, |(_, &end)| end)
     }
+
+    /// Gives the disk back all that no stretch uses. Failing to loses nothing.
+    fn trim(&self, file: &File) {
+        _ = file.set_len(self.end());
+        let mut gap = 0;
+        for (&start, &end) in &self.taken {
+            if gap < start {
+                punch_hole(file, gap, start - gap);
+            }
+            gap = end;
+        }
+    }
 }
 
 fn failure(directory: &Path, error: &io::Error) -> Error {
@@ -40,8 +53,8 @@ fn failure(directory: &Path, error: &io::Error) -> Error {
 }
 
 impl Disk {
-    pub fn new(chosen_directory: Option<PathBuf>) -> Arc<Self> {
-        Arc::new(Self { chosen_directory, state: Mutex::default() })
+    pub fn new(chosen_directory: Option<PathBuf>, cap: u64) -> Arc<Self> {
+        Arc::new(Self { chosen_directory, cap, state: Mutex::default() })
     }
 
     fn stretch(self: &Arc<Self>, bytes: u64) -> Result<Stretch> {
@@ -58,11 +71,14 @@ impl Disk {
             }
             start = end;
         }
-        if let Err(error) = allocate_blocks(&file.0, start, size) {
-            // A full disk may have given a part, and saving the model will need that space.
-            _ = file.0.set_len(state.end());
-            return Err(failure(&file.1, &error));
+        // Gaps keep their blocks, which is faster, for as long as those cannot pass the cap.
+        if state.end().max(start + size) > self.cap {
+            state.trim(&file.0);
         }
+        // On a full disk the gaps may make room. If not, saving the model will need their space.
+        let allocate =
+            || allocate_blocks(&file.0, start, size).inspect_err(|_| state.trim(&file.0));
+        allocate().or_else(|_| allocate()).map_err(|error| failure(&file.1, &error))?;
         state.taken.insert(start, start + size);
         Ok(Stretch { disk: self.clone(), file, start })
     }
@@ -105,6 +121,15 @@ fn is_in_memory(directory: &Path) -> bool {
 fn is_in_memory(_: &Path) -> bool {
     false
 }
+
+#[cfg(target_os = "linux")]
+fn punch_hole(file: &File, start: u64, size: u64) {
+    use rustix::fs::FallocateFlags as Flags;
+    _ = rustix::fs::fallocate(file, Flags::PUNCH_HOLE | Flags::KEEP_SIZE, start, size);
+}
+
+#[cfg(not(target_os = "linux"))]
+fn punch_hole(_: &File, _start: u64, _size: u64) {}
 
 fn allocate_blocks(file: &File, start: u64, size: u64) -> io::Result<()> {
     #[cfg(target_os = "linux")]
@@ -190,7 +215,7 @@ mod tests {
     #[test]
     fn the_default_file_has_no_name_and_is_not_in_memory() {
         assert!(is_in_memory(Path::new("/dev/shm")));
-        let stretch = Disk::new(None).stretch(10_000).unwrap();
+        let stretch = Disk::new(None, u64::MAX).stretch(10_000).unwrap();
         let metadata = stretch.file.0.metadata().unwrap();
         assert!(!is_in_memory(&stretch.file.1));
         assert_eq!(metadata.nlink(), 0);
@@ -199,7 +224,7 @@ mod tests {
 
     #[test]
     fn freed_space_is_reused_and_given_back() {
-        let disk = Disk::new(None);
+        let disk = Disk::new(None, u64::MAX);
         let [a, b] = [5000, 1].map(|bytes| disk.stretch(bytes).unwrap());
         let file = a.file.clone();
         drop(a);
@@ -207,5 +232,19 @@ mod tests {
         assert_eq!([c.start, b.start, d.start], [0, 2 * BLOCK, 3 * BLOCK]);
         drop((b, d));
         assert_eq!(file.0.metadata().unwrap().len(), BLOCK);
+    }
+
+    #[test]
+    fn gaps_do_not_take_the_file_past_its_cap() {
+        const MIB: u64 = 1 << 20;
+        let disk = Disk::new(None, 5 * MIB);
+        let [gap, kept] = [2 * MIB, MIB].map(|bytes| disk.stretch(bytes).unwrap());
+        kept.write(0, &[7]).unwrap();
+        drop(gap);
+        let _too_large_for_the_gap = disk.stretch(3 * MIB).unwrap();
+        assert!(kept.file.0.metadata().unwrap().blocks() * 512 <= 5 * MIB);
+        let mut byte = [0];
+        kept.read(0, &mut byte).unwrap();
+        assert_eq!(byte, [7]);
     }
 }

@@ -1,15 +1,18 @@
 //! The offload tier: host memory or a file, with a cap of its own.
 
 mod disk;
+mod extent;
 mod host;
 
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 
 use disk::Disk;
+use extent::Storage;
+pub(crate) use extent::{Extent, Loader, PART_BYTES, Transfer};
 use host::Host;
 
-use super::{Backend, Buffer, Charge, Ledger, inside_run};
+use super::{Backend, Ledger};
 use crate::graph::TierCosts;
 use crate::{Bytes, Error, ErrorKind, Result};
 
@@ -44,6 +47,9 @@ pub(crate) struct Tier {
     is_disk: bool,
 }
 
+/// Host memory that stays at one address.
+pub(crate) type HostMemory = Box<dyn AsMut<[u8]> + Send>;
+
 /// What a tier is made of.
 pub(crate) trait Medium: Send + Sync {
     /// Reserves the space for good, so that writing it later cannot fail for lack of room.
@@ -66,13 +72,15 @@ pub(crate) trait Space: Send + Sync {
 impl Tier {
     /// Nothing is allocated, and no file made, until something is offloaded.
     pub fn new(kind: Offload, cap: Option<Bytes>, directory: Option<PathBuf>) -> Option<Self> {
-        let (costs, medium, most): (_, Box<dyn Medium>, _) = match kind {
-            Offload::Host => (TierCosts::HOST, Box::new(Host), super::cpu::free_host_bytes()),
-            Offload::Disk => (TierCosts::DISK, Box::new(Disk::new(directory)), u64::MAX),
+        let most = || if kind == Offload::Host { super::cpu::free_host_bytes() } else { u64::MAX };
+        let cap = cap.map_or_else(most, Bytes::get);
+        let (costs, medium): (_, Box<dyn Medium>) = match kind {
+            Offload::Host => (TierCosts::HOST, Box::new(Host)),
+            Offload::Disk => (TierCosts::DISK, Box::new(Disk::new(directory, cap))),
             Offload::Auto | Offload::None => return None,
         };
         let ledger = Ledger::new();
-        ledger.set_budget(cap.map_or(most, Bytes::get));
+        ledger.set_budget(cap);
         Some(Self { costs, ledger, medium, is_disk: kind == Offload::Disk })
     }
 
@@ -103,98 +111,5 @@ impl Tier {
         })?;
         let storage = Storage::Own(self.medium.reserve(bytes, backend)?);
         Ok(Arc::new(Extent { storage, charge: charge.granted() }))
-    }
-}
-
-/// Data moves through the host in parts of at most this size.
-pub(crate) const PART_BYTES: u64 = 1 << 20;
-
-/// Host memory that stays at one address.
-pub(crate) type HostMemory = Box<dyn AsMut<[u8]> + Send>;
-
-/// Data outside the device, which can be read a part at a time and more than once.
-pub(crate) struct Loader {
-    /// Fills a buffer with whole elements, from a byte offset on.
-    pub read: Box<ReadAt>,
-    /// Whether reading it again is as good as reading a copy on disk.
-    pub is_file: bool,
-}
-
-impl Loader {
-    pub fn read_at(&self, offset: u64, bytes: &mut [u8]) -> Result<()> {
-        inside_run(|| (self.read)(offset, bytes))
-    }
-}
-
-type ReadAt = dyn Fn(u64, &mut [u8]) -> Result<()> + Send + Sync;
-
-/// A contiguous stretch of the tier, which is given back when this is dropped.
-pub(crate) struct Extent {
-    storage: Storage,
-    charge: Charge,
-}
-
-enum Storage {
-    Own(Box<dyn Space>),
-    /// The file that an unchanged value came from. It takes nothing from the tier.
-    Original(Arc<Loader>),
-}
-
-impl Extent {
-    pub fn bytes(&self) -> u64 {
-        self.charge.bytes()
-    }
-
-    pub fn is_writable(&self) -> bool {
-        !matches!(self.storage, Storage::Original(_))
-    }
-
-    pub fn read(&self, offset: u64, bytes: &mut [u8]) -> Result<()> {
-        match &self.storage {
-            Storage::Own(space) => space.read(offset, bytes),
-            Storage::Original(loader) => loader.read_at(offset, bytes),
-        }
-    }
-
-    pub fn write(&self, offset: u64, bytes: &[u8]) -> Result<()> {
-        match &self.storage {
-            Storage::Own(space) => space.write(offset, bytes),
-            Storage::Original(_) => unreachable!("a value is copied before it is updated"),
-        }
-    }
-
-    /// The memory, if the tier is the host's.
-    #[cfg(feature = "cuda")]
-    pub(super) fn host_memory(&self) -> Option<&Mutex<HostMemory>> {
-        if let Storage::Own(space) = &self.storage { space.host_memory() } else { None }
-    }
-}
-
-/// A copy between a buffer and the tier. It keeps both alive while it is in flight.
-#[derive(Clone)]
-pub(crate) struct Transfer {
-    pub is_fetch: bool,
-    pub buffer: Arc<Buffer>,
-    pub extent: Arc<Extent>,
-    pub buffer_offset: u64,
-    pub extent_offset: u64,
-    pub bytes: u64,
-}
-
-impl Transfer {
-    /// Does the copy with the backend's plain reads and writes, a part at a time.
-    pub(super) async fn through_host(self, backend: &mut (impl Backend + ?Sized)) -> Result<()> {
-        let mut part = Vec::new();
-        for done in (0..self.bytes).step_by(PART_BYTES as usize) {
-            part.resize(PART_BYTES.min(self.bytes - done) as usize, 0);
-            if self.is_fetch {
-                self.extent.read(self.extent_offset + done, &mut part)?;
-                backend.write(&self.buffer, self.buffer_offset + done, &part).await?;
-            } else {
-                backend.read(&self.buffer, self.buffer_offset + done, &mut part).await?;
-                self.extent.write(self.extent_offset + done, &part)?;
-            }
-        }
-        Ok(())
     }
 }
