@@ -4,9 +4,13 @@ use std::hash::Hash;
 
 use rustc_hash::FxHashMap;
 
+/// A loop may take turns among a few large entries, as among the plans that accumulate gradients,
+/// apply them and evaluate. Forgetting one of those would miss every time.
+const ALWAYS_KEPT: usize = 4;
+
 pub(super) struct Cache<K, V> {
     entries: FxHashMap<K, Entry<V>>,
-    /// The most that the entries may weigh. The newest stays even if it is heavier.
+    /// The most that the entries may weigh. The newest few stay even if they are heavier.
     capacity: usize,
     weight: usize,
     clock: u64,
@@ -34,7 +38,7 @@ impl<K: Hash + Eq, V: Clone> Cache<K, V> {
         self.clock += 1;
         let replaced = self.entries.insert(key, Entry { value, weight, used: self.clock });
         self.weight = self.weight + weight - replaced.map_or(0, |entry| entry.weight);
-        while self.weight > self.capacity && self.entries.len() > 1 {
+        while self.weight > self.capacity && self.entries.len() > ALWAYS_KEPT {
             let oldest = self.entries.values().map(|entry| entry.used).min();
             self.entries.retain(|_, entry| Some(entry.used) != oldest);
             self.weight = self.entries.values().map(|entry| entry.weight).sum();
@@ -46,15 +50,23 @@ impl<K: Hash + Eq, V: Clone> Cache<K, V> {
 mod tests {
     use super::*;
 
+    fn kept(cache: &Cache<u8, ()>) -> Vec<u8> {
+        (0..10).filter(|key| cache.entries.contains_key(key)).collect()
+    }
+
     #[test]
     fn forgets_the_least_recently_used() {
-        let mut cache = Cache::new(5);
-        cache.insert('a', 1, 2);
-        cache.insert('b', 2, 2);
-        cache.get(&'a');
-        cache.insert('c', 3, 2);
-        assert_eq!(['a', 'b', 'c'].map(|key| cache.get(&key)), [Some(1), None, Some(3)]);
-        cache.insert('d', 4, 9);
-        assert_eq!(['a', 'c', 'd'].map(|key| cache.get(&key)), [None, None, Some(4)]);
+        let mut cache = Cache::new(11);
+        (0..5).for_each(|key| cache.insert(key, (), 2));
+        cache.get(&0);
+        cache.insert(5, (), 2);
+        assert_eq!(kept(&cache), [0, 2, 3, 4, 5]);
+    }
+
+    #[test]
+    fn keeps_the_newest_few_however_heavy() {
+        let mut cache = Cache::new(11);
+        (0..6).for_each(|key| cache.insert(key, (), 100));
+        assert_eq!(kept(&cache), [2, 3, 4, 5]);
     }
 }
