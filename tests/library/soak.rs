@@ -5,7 +5,7 @@
 
 use std::path::Path;
 
-use tightrope::{Device, DeviceKind, Offload};
+use tightrope::{DType, Device, DeviceKind, Offload, Tensor};
 
 use crate::support::tiny::{TIGHT, Tiny};
 use crate::support::*;
@@ -94,5 +94,30 @@ fn nothing_grows_while_training_and_evaluation_alternate() {
         for &kind in kinds() {
             soak(kind, if kind == DeviceKind::Cuda { Offload::Host } else { Offload::Disk });
         }
+    });
+}
+
+/// glibc would keep the evicted pages, and map the large tensor beside them.
+#[test]
+fn the_cpus_freed_memory_does_not_stay_resident_beside_a_full_budget() {
+    const MIB: usize = 1 << 20;
+    in_own_process("true", || {
+        let device = offloading(DeviceKind::Cpu, Offload::Disk, 48 << 20);
+        let filled = |bytes: usize| {
+            let fill = |_, bytes: &mut [u8]| {
+                bytes.fill(0);
+                Ok(())
+            };
+            Tensor::from_loader(&device, [bytes / 4], DType::F32, fill).eval().unwrap()
+        };
+        // From now on, it takes blocks of up to this size from its heap.
+        drop(filled(8 * MIB));
+        device.release_cache();
+        let before = status("RssAnon:");
+        let _evicted = Vec::from_iter((0..11).map(|_| filled(4 * MIB)));
+        let _large = filled(44 * MIB);
+        let added_kib = status("RssAnon:").saturating_sub(before);
+        println!("{added_kib} KiB are resident");
+        assert!(added_kib <= 56 << 10);
     });
 }

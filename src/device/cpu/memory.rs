@@ -56,6 +56,18 @@ fn prefer_huge_pages(start: *mut u8, size: usize) {
     }
 }
 
+/// glibc keeps freed blocks of up to 32 MiB resident, which is every page of a value.
+pub(super) fn give_back_freed() {
+    #[cfg(all(target_os = "linux", target_env = "gnu"))]
+    {
+        // SAFETY: that is its signature, and it touches no memory that is in use.
+        unsafe extern "C" {
+            safe fn malloc_trim(keep: usize) -> std::ffi::c_int;
+        }
+        malloc_trim(0);
+    }
+}
+
 impl AsMut<[u8]> for Allocation {
     fn as_mut(&mut self) -> &mut [u8] {
         let words = self.words();

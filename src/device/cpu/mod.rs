@@ -35,6 +35,8 @@ pub(super) struct Cpu {
     ledger: Arc<Ledger>,
     mover: Mover,
     times: Vec<u64>,
+    /// The most that the allocator can be holding for buffers, freed ones included.
+    held_bytes: u64,
 }
 
 impl Cpu {
@@ -52,7 +54,7 @@ impl Cpu {
             free_bytes: free_host_bytes(),
             staging_bytes: 0,
         };
-        Self { description, ledger, mover: Mover::default(), times: Vec::new() }
+        Self { description, ledger, mover: Mover::default(), times: Vec::new(), held_bytes: 0 }
     }
 }
 
@@ -74,6 +76,12 @@ impl Backend for Cpu {
 
     fn allocate(&mut self, bytes: u64) -> Pending<'_, Buffer> {
         let charge = self.ledger.charge(bytes);
+        self.held_bytes = self.held_bytes.saturating_add(bytes);
+        // A small buffer reuses freed memory. A large one may be mapped beside it.
+        if bytes >= 1 << 20 && self.held_bytes > self.ledger.budget() {
+            memory::give_back_freed();
+            self.held_bytes = self.ledger.reserved();
+        }
         ready(charge.and_then(|charge| Ok(Buffer::new(Allocation::new(bytes)?, charge))))
     }
 
