@@ -39,7 +39,8 @@ fn ready<'a, T: Send + 'a>(result: Result<T>) -> Pending<'a, T> {
     futures::future::ready(result).boxed()
 }
 
-/// Calls take effect in the order in which they are made.
+/// Calls take effect in the order in which they are made. The error of any is
+/// [`OutOfMemory`](crate::ErrorKind::OutOfMemory) if the device is sound and holding less could help.
 pub(crate) trait Backend: Send {
     fn description(&self) -> &Description;
 
@@ -49,7 +50,6 @@ pub(crate) trait Backend: Send {
     }
 
     /// Allocates a buffer, and charges the ledger what it really takes. Its contents are arbitrary.
-    /// The error is [`OutOfMemory`](crate::ErrorKind::OutOfMemory) if asking for less could help.
     fn allocate(&mut self, bytes: u64) -> Pending<'_, Buffer>;
 
     /// Copies `bytes` to the buffer at `offset`, a multiple of four. The caller may reuse them

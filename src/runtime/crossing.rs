@@ -41,6 +41,8 @@ impl Device {
             to.write_part(&copy, part, &carried[..part.len]).await?;
             carried.drain(..part.len);
         }
+        // Were the copy dropped during its upload, its memory would outlast its charge.
+        to.engine.backend.wait().await?;
         Ok(copy)
     }
 }

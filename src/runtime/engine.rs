@@ -3,6 +3,8 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
+use futures::FutureExt;
+
 use super::Device;
 use super::cache::Cache;
 use super::planning::Planned;
@@ -43,8 +45,10 @@ pub(crate) struct Executor<'a> {
     /// Memory of the last run that this one needs again.
     spare_buffers: Vec<Arc<Buffer>>,
     spare_extents: Vec<Arc<Extent>>,
-    /// What the device would have held in all, if the driver has just refused an allocation.
+    /// What the device would have held in all, if the driver has just run out of memory.
     refused_demand: Option<u64>,
+    /// Whether the run has begun to overwrite values, and so cannot be tried again.
+    pub(super) is_updating: bool,
 }
 
 impl Device {
@@ -57,16 +61,30 @@ impl Device {
             ));
         }
         let engine = self.shared.engine.take().await;
-        let (spare_buffers, spare_extents, refused_demand) = Default::default();
-        let mut executor =
-            Executor { device: self, engine, spare_buffers, spare_extents, refused_demand };
+        let mut executor = Executor {
+            device: self,
+            engine,
+            spare_buffers: Vec::new(),
+            spare_extents: Vec::new(),
+            refused_demand: None,
+            is_updating: false,
+        };
         executor.finish_interrupted().await;
         Ok(executor)
     }
 
-    /// Frees the memory that is kept only in case the last step runs again. Waits for a running one.
+    /// Blocks until the device's turn. A browser cannot, so there a busy device gives none.
+    pub(super) fn blocking_executor(&self) -> Option<Result<Executor<'_>>> {
+        match cfg!(target_family = "wasm") {
+            true => self.executor().now_or_never(),
+            false => Some(pollster::block_on(self.executor())),
+        }
+    }
+
+    /// Frees the memory that is kept only in case the last step runs again. It waits for a running
+    /// step, except in a browser, where it then does nothing.
     pub fn release_cache(&self) {
-        if let Ok(mut executor) = pollster::block_on(self.executor()) {
+        if let Some(Ok(mut executor)) = self.blocking_executor() {
             executor.release_cache();
         }
     }
@@ -108,8 +126,18 @@ impl Executor<'_> {
         let Some(demand) = self.refused_demand.take() else { return retreat.raise(error) };
         self.finish_interrupted().await;
         self.release_cache();
-        retreat.lower(demand, error);
-        Ok(())
+        match self.is_updating {
+            true => Err(retreat.lower_for_next_run(demand, &error)),
+            false => retreat.lower(demand, error),
+        }
+    }
+
+    /// Passes on what the backend said when it was asked for work and for `more_bytes`.
+    pub(super) fn noting_shortage<T>(&mut self, outcome: Result<T>, more_bytes: u64) -> Result<T> {
+        if outcome.as_ref().is_err_and(|error| error.kind() == ErrorKind::OutOfMemory) {
+            self.refused_demand = Some(self.device.shared.ledger.reserved() + more_bytes);
+        }
+        outcome
     }
 
     /// Frees the last run's inputs and outputs that are dead, but for those of the sizes needed now.
@@ -124,13 +152,9 @@ impl Executor<'_> {
         if let Some(at) = self.spare_buffers.iter().position(|spare| spare.bytes() == bytes) {
             return Ok(self.spare_buffers.swap_remove(at));
         }
-        let shared = &self.device.shared;
-        shared.counts.allocations.fetch_add(1, Relaxed);
+        self.device.shared.counts.allocations.fetch_add(1, Relaxed);
         let buffer = self.engine.backend.allocate(bytes).await;
-        if buffer.as_ref().is_err_and(|error| error.kind() == ErrorKind::OutOfMemory) {
-            self.refused_demand = Some(shared.ledger.reserved() + bytes);
-        }
-        buffer.map(Arc::new)
+        self.noting_shortage(buffer, bytes).map(Arc::new)
     }
 
     pub(super) fn allocate_extent(&mut self, bytes: u64) -> Result<Arc<Extent>> {
@@ -191,7 +215,8 @@ impl Executor<'_> {
             .filter(|(_, known)| known.is_none())
             .map(|(kernel, _)| kernel)
             .collect();
-        let fresh = self.engine.backend.compile(&missing).await?;
+        let fresh = self.engine.backend.compile(&missing).await;
+        let fresh = self.noting_shortage(fresh, 0)?;
         self.device.shared.counts.compilations.fetch_add(fresh.len() as u64, Relaxed);
         for (&kernel, compiled) in missing.iter().zip(&fresh) {
             self.engine.kernels.insert(kernel.clone(), compiled.clone(), 1);

@@ -85,41 +85,24 @@ impl Executor<'_> {
             .is_recording()
             .then(|| Account::new(self.device, capture, &accepted, origin));
         let plan = &accepted.planned.plan;
-        let kernels = self.compile(&accepted.planned).await?;
+        let new_inputs: Vec<bool> = capture.values().map(|value| value.is_new_input()).collect();
         self.engine.interrupted = true;
-        let housing = self.house(capture, plan, &accepted.evicted).await?;
+        self.make_room(capture, plan, &accepted.evicted).await?;
+        // Kernels take the driver's memory too, and the most of that is free now.
+        let kernels = self.compile(&accepted.planned).await?;
+        let housing = self.house(capture, plan, &new_inputs).await?;
 
         let reserved_bytes = self.device.note_use();
-        let batch = Batch {
+        let tables = Batch {
             is_timed: account.is_some(),
             launches: &[],
             kernels,
             buffers: &housing.buffers,
             arguments: &capture.arguments,
         };
-        let mut updated = Vec::new();
-        for commands in plan
-            .commands
-            .chunk_by(|a, b| matches!((a, b), (Command::Launch(_), Command::Launch(_))))
-        {
-            match commands[0] {
-                Command::Launch(first) => {
-                    self.submit(Batch {
-                        launches: &plan.launches[first..][..commands.len()],
-                        ..batch
-                    })
-                    .await?;
-                }
-                Command::Start(id) => self.start_transfer(id, transfer(plan, id, &housing)).await?,
-                Command::Wait(id) => self.engine.backend.finish_transfer(id).await?,
-                Command::Check => {
-                    self.read_checks(plan, &housing, capture).await?;
-                    updated = self.poison_targets(capture, origin);
-                }
-            }
-        }
-        self.engine.backend.end_step().await?;
-        self.engine.interrupted = false;
+        let updated = self.issue(plan, tables, &housing, capture, origin).await;
+        let updated = self.noting_shortage(updated, 0)?;
+        (self.engine.interrupted, self.is_updating) = (false, false);
         if let Some(account) = account {
             let nanoseconds = self.engine.backend.take_times();
             self.device.add_to_recordings(account, Measurement { reserved_bytes, nanoseconds });
@@ -128,6 +111,38 @@ impl Executor<'_> {
             capture.target(update).move_to(Residence::Overwritten(origin.clone()));
         }
         Ok(Outcome { outputs: housing.outputs, updated })
+    }
+
+    /// Gives the plan's commands to the device, and returns the successors of the updated values.
+    async fn issue(
+        &mut self,
+        plan: &Plan,
+        tables: Batch<'_>,
+        housing: &Housing,
+        capture: &Capture,
+        origin: &Origin,
+    ) -> Result<Vec<Arc<Value>>> {
+        let mut updated = Vec::new();
+        for commands in plan
+            .commands
+            .chunk_by(|a, b| matches!((a, b), (Command::Launch(_), Command::Launch(_))))
+        {
+            match commands[0] {
+                Command::Launch(first) => {
+                    let launches = &plan.launches[first..][..commands.len()];
+                    self.submit(Batch { launches, ..tables }).await?;
+                }
+                Command::Start(id) => self.start_transfer(id, transfer(plan, id, housing)).await?,
+                Command::Wait(id) => self.engine.backend.finish_transfer(id).await?,
+                Command::Check => {
+                    self.read_checks(plan, housing, capture).await?;
+                    updated = self.poison_targets(capture, origin);
+                    self.is_updating = !updated.is_empty();
+                }
+            }
+        }
+        self.engine.backend.end_step().await?;
+        Ok(updated)
     }
 
     /// Gives each updated value's memory to its successor. Poisoning it now means that an error, a

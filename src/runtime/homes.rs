@@ -3,7 +3,6 @@
 //! Everything leaves before anything arrives, so the budget holds throughout. A value changes its
 //! residence only once its new one is complete, so a failure loses nothing.
 
-use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -11,9 +10,10 @@ use rustc_hash::FxHashSet;
 
 use super::capture::Capture;
 use super::engine::Executor;
+use super::parts::page_spans;
 use super::{Device, Residence, Value};
-use crate::device::{Buffer, Extent, PART_BYTES, Transfer};
-use crate::graph::{DType, Limits, NodeId};
+use crate::device::{Buffer, Extent, Transfer};
+use crate::graph::{DType, NodeId};
 use crate::plan::{Home, Plan};
 use crate::{Result, lock};
 
@@ -32,34 +32,7 @@ impl Housing {
     }
 }
 
-/// Where each of a value's pages lies in it.
-fn page_spans(value: &Value, limits: &Limits) -> Vec<Range<u64>> {
-    let (cuts, size) = (limits.pages(&value.shape), value.dtype.bytes());
-    cuts.windows(2).map(|page| page[0] as u64 * size..page[1] as u64 * size).collect()
-}
-
-/// As much of a value as moves at once.
-#[derive(Clone, Copy)]
-pub(super) struct Part {
-    page: usize,
-    in_page: u64,
-    in_value: u64,
-    pub len: usize,
-}
-
 impl Device {
-    pub(super) fn parts(&self, value: &Value) -> impl Iterator<Item = Part> + use<> {
-        let pages = page_spans(value, &self.limits()).into_iter().enumerate();
-        pages.flat_map(|(page, Range { start, end })| {
-            (start..end).step_by(PART_BYTES as usize).map(move |in_value| Part {
-                page,
-                in_page: in_value - start,
-                in_value,
-                len: PART_BYTES.min(end - in_value) as usize,
-            })
-        })
-    }
-
     /// The extent that has a value's contents already, if there is one.
     pub(super) fn copy_in_tier(&self, residence: Residence) -> Option<Arc<Extent>> {
         match residence {
@@ -71,18 +44,14 @@ impl Device {
 }
 
 impl Executor<'_> {
-    /// Brings about the plan's entry state. `evicted` are the other values that have to make room.
+    /// Brings about the plan's entry state, once there is [room](Self::make_room). `new_inputs` tells
+    /// which sources were [new](Value::is_new_input) before that.
     pub(super) async fn house(
         &mut self,
         capture: &Capture,
         plan: &Plan,
-        evicted: &[Arc<Value>],
+        new_inputs: &[bool],
     ) -> Result<Housing> {
-        let is_new_input = |value: &Arc<Value>| {
-            !value.label.is_param && matches!(value.residence(), Residence::Outside(_))
-        };
-        let new_inputs: Vec<bool> = capture.values().map(is_new_input).collect();
-        self.make_room(capture, plan, evicted).await?;
         self.reserve_arena(plan.arena()).await?;
         let mut housing = Housing {
             buffers: self.engine.arena.clone(),
@@ -142,7 +111,8 @@ impl Executor<'_> {
         }
     }
 
-    async fn make_room(
+    /// Frees all that the plan has no use for. `evicted` are the other values that have to leave.
+    pub(super) async fn make_room(
         &mut self,
         capture: &Capture,
         plan: &Plan,
@@ -226,14 +196,7 @@ impl Executor<'_> {
         let pages = self.allocate_pages(&value.shape, value.dtype).await?;
         match &residence {
             Residence::Tier(extent) => self.move_pages(value, &pages, extent, true).await?,
-            Residence::Outside(loader) => {
-                let mut bytes = Vec::new();
-                for part in self.device.parts(value) {
-                    bytes.resize(part.len, 0);
-                    loader.read_at(part.in_value, &mut bytes)?;
-                    self.engine.backend.write(&pages[part.page], part.in_page, &bytes).await?;
-                }
-            }
+            Residence::Outside(loader) => self.upload(value, loader, &pages).await?,
             _ => unreachable!("sources are intact and evaluated"),
         }
         value.move_to(Residence::Pages(pages.clone(), self.device.copy_in_tier(residence)));
@@ -258,7 +221,8 @@ impl Executor<'_> {
                 extent_offset: span.start,
                 bytes: span.end - span.start,
             };
-            self.start_transfer(ticket, transfer).await?;
+            let started = self.start_transfer(ticket, transfer).await;
+            self.noting_shortage(started, 0)?;
         }
         self.engine.backend.wait().await
     }
@@ -268,52 +232,5 @@ impl Executor<'_> {
         let moved = if transfer.is_fetch { &counts.fetched_bytes } else { &counts.stored_bytes };
         moved.fetch_add(transfer.bytes, Relaxed);
         self.engine.backend.start_transfer(ticket, transfer).await
-    }
-
-    /// Hands a value's bytes to `sink` in parts of whole elements, wherever it lives.
-    pub(super) async fn read_value(
-        &mut self,
-        value: &Value,
-        mut sink: impl FnMut(&[u8]) -> Result<()>,
-    ) -> Result<()> {
-        let mut bytes = Vec::new();
-        for part in self.device.parts(value) {
-            bytes.resize(part.len, 0);
-            self.read_part(value, part, &mut bytes).await?;
-            sink(&bytes)?;
-        }
-        Ok(())
-    }
-
-    pub(super) async fn read_part(
-        &mut self,
-        value: &Value,
-        part: Part,
-        bytes: &mut [u8],
-    ) -> Result<()> {
-        match value.residence() {
-            Residence::Pages(pages, _) => {
-                self.engine.backend.read(&pages[part.page], part.in_page, bytes).await
-            }
-            Residence::Tier(extent) => extent.read(part.in_value, bytes),
-            Residence::Outside(loader) => loader.read_at(part.in_value, bytes),
-            _ => unreachable!("the value is intact and evaluated"),
-        }
-    }
-
-    /// Overwrites part of an output that nobody else has seen yet.
-    pub(super) async fn write_part(
-        &mut self,
-        value: &Value,
-        part: Part,
-        bytes: &[u8],
-    ) -> Result<()> {
-        match value.residence() {
-            Residence::Pages(pages, None) => {
-                self.engine.backend.write(&pages[part.page], part.in_page, bytes).await
-            }
-            Residence::Tier(extent) => extent.write(part.in_value, bytes),
-            _ => unreachable!("a new output is in one place"),
-        }
     }
 }

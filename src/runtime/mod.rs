@@ -15,6 +15,7 @@ mod leaks;
 mod memory;
 mod node;
 mod origin;
+mod parts;
 mod planning;
 mod random;
 mod recording;

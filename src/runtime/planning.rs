@@ -15,7 +15,7 @@ use crate::graph::{Graph, Op, Profile};
 use crate::plan::{self, Failure};
 use crate::{Error, ErrorKind, Result, lock};
 
-/// How many launches and nodes the plans of one cache may have in all: tens of megabytes.
+/// How many launches and nodes the plans of one cache usually have at most: tens of megabytes.
 const PLAN_CACHE_WEIGHT: usize = 1 << 17;
 
 /// Even a tiny plan weighs this much, which bounds their number.
@@ -68,9 +68,8 @@ impl Planned {
 impl Device {
     /// Plans a request without running any of it.
     pub(crate) fn dry_run(&self, request: &Request) -> Result<Plan> {
-        // During another thread's step, values are poisoned or on the move. A browser cannot wait.
-        let can_wait = !cfg!(target_family = "wasm");
-        let _turn = can_wait.then(|| pollster::block_on(self.executor())).transpose()?;
+        // During another thread's step, values are poisoned or on the move.
+        let _turn = self.blocking_executor().transpose()?;
         let (capture, mut retreat) = (Capture::new(request)?, Retreat::new(self));
         loop {
             match self.report(&capture, &request.origin) {

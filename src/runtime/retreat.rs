@@ -1,6 +1,7 @@
 //! Lowers the budget when the driver has less memory than the budget promised.
 //!
-//! A run allocates all that it needs before it changes anything, so it can be planned again.
+//! A run allocates and compiles all that it needs before it changes anything, so it can be planned
+//! again. Only what the driver takes for itself at a launch can run out later.
 
 use std::io::Write;
 
@@ -10,6 +11,7 @@ use crate::{Bytes, Error, ErrorKind, Result};
 /// The search for a budget at which one run works. If none does, the budget stays as it was.
 pub(super) struct Retreat<'a> {
     device: &'a Device,
+    /// The budget to go back to.
     from: u64,
     /// The least that the driver has refused to let the device hold in all, and its error.
     shortage: Option<(u64, Error)>,
@@ -23,11 +25,31 @@ impl<'a> Retreat<'a> {
 
     /// The driver would not let the device hold `demand` bytes. Giving up an eighth takes few
     /// attempts, and leaves the driver some memory for its own needs.
-    pub fn lower(&mut self, demand: u64, error: Error) {
+    fn budget_below(&self, demand: u64) -> u64 {
         let planned = demand - self.device.shared.description.staging_bytes;
-        let budget = self.device.budget().min(demand - planned.div_ceil(8));
-        self.device.shared.ledger.set_budget(budget);
+        self.device.budget().min(demand - planned.div_ceil(8))
+    }
+
+    /// Lowers the budget for another attempt, unless that has stopped lowering the demand.
+    pub fn lower(&mut self, demand: u64, error: Error) -> Result<()> {
+        if self.shortage.as_ref().is_some_and(|&(least, _)| least <= demand) {
+            return Err(error);
+        }
+        self.device.shared.ledger.set_budget(self.budget_below(demand));
         self.shortage = Some((demand, error));
+        Ok(())
+    }
+
+    /// For a shortage after the first update. Under the same budget, the reloaded model would meet it
+    /// again. The error is not `OutOfMemory`, which says that nothing was changed.
+    pub fn lower_for_next_run(&mut self, demand: u64, cause: &Error) -> Error {
+        self.from = self.budget_below(demand);
+        let message = format!(
+            "{} ran out of memory after the step's first update, so tightrope lowered its budget; \
+             load the model and the optimizer from their last save, and repeat the step ({cause})",
+            self.device
+        );
+        Error::new(ErrorKind::Device, message)
     }
 
     /// A lowered budget is only an estimate. If `error` refuses a step, this raises the budget to

@@ -94,6 +94,11 @@ impl Value {
         }
     }
 
+    /// Whether it is data from outside, which a repeat of the step would bring afresh.
+    pub(super) fn is_new_input(&self) -> bool {
+        !self.label.is_param && matches!(*lock(&self.place.0), Residence::Outside(_))
+    }
+
     pub fn is_resident(&self) -> bool {
         matches!(*lock(&self.place.0), Residence::Pages(..))
     }

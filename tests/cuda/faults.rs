@@ -51,6 +51,29 @@ fn a_fault_that_a_step_did_not_wait_for_fails_every_later_read_and_step() {
     assert_eq!(errors.map(|error| error.map(|error| error.kind())), [Some(ErrorKind::Device); 3]);
 }
 
+#[test]
+fn a_driver_without_memory_to_load_or_launch_a_kernel_gets_a_smaller_plan() {
+    let Some(simulator) = simulator() else { return };
+    for hook in ["simulated_refuse_loads", "simulated_refuse_launches"] {
+        let device = on(DeviceKind::Cuda).offload(Offload::Host).open().unwrap();
+        let _unused = floats(&device, &[0.0; 4096], [4096]).eval().unwrap();
+        let x = floats(&device, &[1.0; 4], [4]);
+        // SAFETY: that is the signature in `driver.cpp`, and this thread's context is the device's.
+        let refuse =
+            unsafe { simulator.driver.get::<extern "C" fn(c_long)>(hook.as_bytes()).unwrap() };
+
+        refuse(c_long::MAX);
+        assert_eq!((&x + 1.0).eval().unwrap_err().kind(), ErrorKind::OutOfMemory);
+        assert_eq!(device.memory().budget_bytes, device.memory().initial_budget_bytes);
+
+        let _resident = floats(&device, &[0.0; 4096], [4096]).eval().unwrap();
+        refuse(1);
+        assert_eq!(values(&(&x + 1.0)), [2.0; 4]);
+        let memory = device.memory();
+        assert!(memory.budget_bytes < 4 * 4096, "{memory}");
+    }
+}
+
 /// Runs a kernel's body on 64 threads and 64 words of memory.
 fn run_kernel(body: &str) -> Result<(), sys::CUresult> {
     use cudarc::nvrtc::{result as nvrtc, sys::nvrtcGetCUBIN};

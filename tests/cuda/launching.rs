@@ -5,7 +5,7 @@ use std::ffi::{c_char, c_long};
 use tightrope::custom::CustomOp;
 use tightrope::nn::Linear;
 use tightrope::optim::AdamW;
-use tightrope::{DType, Device, DeviceKind, ErrorKind, Tensor, grad};
+use tightrope::{DType, Device, DeviceKind, ErrorKind, Offload, Tensor, grad};
 
 use crate::support::*;
 use crate::{count, simulator};
@@ -74,6 +74,13 @@ fn a_card_is_chosen_by_its_number_and_any_thread_may_use_it() {
     }
     let cards = [0, 1].map(|index| on(DeviceKind::Cuda).cuda(index).open().unwrap());
     assert_eq!(cards[1].name(), "simulated driver 1");
+    let default_tier =
+        |index| Device::builder().cuda(index).kernel_cache(None).open().unwrap().offload();
+    assert_eq!(
+        [0, 1].map(default_tier),
+        [Offload::Host, Offload::Disk],
+        "the second is integrated"
+    );
     let square = |device: &Device| {
         values(&floats(device, &[3.0], [1, 1]).matmul(floats(device, &[3.0], [1, 1])))
     };

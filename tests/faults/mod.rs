@@ -6,14 +6,15 @@
 mod support;
 
 mod script;
+mod shortage;
 mod wrappers;
 
 use script::{Clean, Failure, Run, STAGES, Stage};
 use support::tiny::{TIGHT, Tiny};
-use support::{assert_close, kinds, with_room};
+use support::{assert_close, kinds, values, with_room};
 use wrappers::{Call, Fault, INJECTED, Injector};
 
-use crate::{Device, DeviceKind, ErrorKind, Offload};
+use crate::{Device, DeviceKind, ErrorKind, Offload, Tensor};
 
 const TIERS: [Offload; 2] = [Offload::Host, Offload::Disk];
 
@@ -43,17 +44,14 @@ impl Sweep {
         let (device, injector) = open(kind, tier, TIGHT);
         // These calls are made only the first time, so they fail now.
         let mut first = Run::new(&device);
+        injector.arm(Call::Start, 0, Fault::Error);
+        assert!(first.attempt(STAGES[0]).is_err() && injector.take_fired());
         for stage in STAGES {
-            for call in [Call::Compile, Call::Start] {
-                injector.arm(call, 0, Fault::Error);
-                let outcome = first.attempt(stage);
-                assert_eq!(outcome.is_err(), injector.take_fired(), "{outcome:?}");
-                if outcome.is_ok() {
-                    break;
-                }
-                if call == Call::Start {
-                    first.attempt(stage).unwrap();
-                }
+            injector.arm(Call::Compile, 0, Fault::Error);
+            let outcome = first.attempt(stage);
+            assert_eq!(outcome.is_err(), injector.take_fired(), "{outcome:?}");
+            if outcome.is_err() {
+                first.attempt(stage).unwrap();
             }
         }
         injector.arm(Call::Start, usize::MAX, Fault::Error);
@@ -111,18 +109,25 @@ impl Sweep {
         was_poisoned
     }
 
-    /// Has the driver refuse one allocation. Returns whether the run absorbed that.
+    /// Has the driver run out of memory in one call. Returns whether the run absorbed that.
     fn refuse(&self, (call, passing): (Call, usize)) -> bool {
         let (budget, mut run) = (self.injector.ledger.budget(), Run::new(&self.device));
         let mut was_absorbed = true;
         self.injector.arm(call, passing, Fault::OutOfMemory);
         for stage in STAGES {
             if let Err(failure) = run.attempt(stage) {
-                let is_typed =
-                    matches!(&failure, Failure::Error(e) if e.kind() == ErrorKind::OutOfMemory);
-                assert!(is_typed, "allocation {passing}: {failure:?}");
-                assert_eq!(self.device.memory().budget_bytes, budget);
-                assert!(!run.recover(stage, &self.clean));
+                let Failure::Error(error) = failure else {
+                    panic!("{call:?} {passing}: {failure:?}")
+                };
+                let is_lowered = self.device.memory().budget_bytes < budget;
+                let was_poisoned = run.recover(stage, &self.clean);
+                let is_right = match error.kind() {
+                    ErrorKind::OutOfMemory => !was_poisoned && !is_lowered,
+                    // Only a launch or a copy can come after the first update.
+                    ErrorKind::Device => call != Call::Allocate && is_lowered,
+                    _ => false,
+                };
+                assert!(is_right, "{call:?} {passing}: {error:?}");
                 was_absorbed = false;
             }
             let memory = self.device.memory();
@@ -160,7 +165,8 @@ fn sweep(kind: DeviceKind) {
             assert!(fault == Fault::Panic || (1..points.len()).contains(&poisoned));
             report += &format!("\n  {fault:?}: {} faults, {poisoned} poisoned", points.len());
         }
-        let points = sample(sweep.points(&[Call::Allocate]), stride);
+        let mut points = sample(sweep.points(&[Call::Allocate]), stride);
+        points.extend(sample(sweep.points(&[Call::Submit, Call::StartCopy]), 10 * stride));
         let absorbed = points.iter().filter(|&&point| sweep.refuse(point)).count();
         println!("{report}\n  OutOfMemory: {} faults, {absorbed} planned around", points.len());
     }
@@ -223,56 +229,30 @@ fn a_lost_device_gives_only_errors_and_the_last_save_trains_on_in_another() {
 }
 
 #[test]
-fn a_driver_with_less_than_the_budget_gets_a_smaller_plan() {
-    let expected = Tiny::trained(&Device::cpu(), [12; 3]);
-    for &kind in kinds() {
-        let (device, injector) = open(kind, Offload::Host, 1 << 30);
-        let budget = device.memory().budget_bytes;
-        let staging = budget - (1 << 30);
-        let model = Tiny::new(&device);
-        let mut optimizer = model.optimizer();
-
-        injector.set_capacity(staging + 512);
-        let error = optimizer.step(|| model.loss(12)).unwrap_err();
-        assert_eq!(error.kind(), ErrorKind::OutOfMemory);
-        assert!(error.to_string().contains("stop other programs"), "{error}");
-        assert_eq!(device.memory().budget_bytes, budget);
-
-        injector.set_capacity(staging + 2 * TIGHT);
-        let mut step = || {
-            optimizer.step(|| model.loss(12)).map(drop).unwrap();
-            device.counters().plans
-        };
-        let plans = step();
-        assert_eq!([step(), step()], [plans; 2], "later steps keep the smaller plan");
-        assert_close(&model.weights(), &expected, 1e-4);
-        let memory = device.memory();
-        assert_eq!(memory.initial_budget_bytes, budget);
-        assert!((staging + TIGHT..budget).contains(&memory.budget_bytes), "{memory}");
-        assert!(memory.peak_bytes <= staging + 2 * TIGHT && memory.offloaded_bytes > 0);
-        assert!(memory.to_string().contains("lowered from"));
+fn each_call_of_a_copy_between_devices_fails_in_turn() {
+    let [from, to] = [Offload::Disk, Offload::Host].map(|tier| open(DeviceKind::Cpu, tier, TIGHT));
+    // The larger one is in the tier on both sides.
+    for len in [100, 4000] {
+        let expected = Vec::from_iter((0..len).map(|at| at as f32 + 1.0));
+        for (injector, call) in [&from.1, &to.1].into_iter().flat_map(|injector| {
+            Call::OF_DEVICE.into_iter().chain(Call::OF_TIER).map(move |call| (injector, call))
+        }) {
+            for passing in 0.. {
+                let original = Tensor::from_fn(&from.0, [len], |at| at as f32) + 1.0;
+                injector.arm(call, passing, Fault::Error);
+                let (outcome, has_fired) = (original.to_device(&to.0), injector.take_fired());
+                injector.arm(call, usize::MAX, Fault::Error);
+                assert_eq!(outcome.is_err(), has_fired, "{call:?} {passing}");
+                let copy = outcome.or_else(|_| original.to_device(&to.0)).unwrap();
+                assert!(values(&copy) == expected, "{call:?} {passing}");
+                drop((original, copy));
+                [&from.0, &to.0].into_iter().for_each(assert_empty);
+                if !has_fired {
+                    break;
+                }
+            }
+        }
     }
-}
-
-#[test]
-fn a_passing_shortage_does_not_refuse_a_larger_step_later() {
-    let (device, injector) = open(DeviceKind::Cpu, Offload::None, 1 << 30);
-    let x = crate::Tensor::ones(&device, [256, 8]).eval().unwrap();
-    injector.arm(Call::Allocate, 0, Fault::OutOfMemory);
-    assert_eq!(x.matmul(x.t()).sum(..).item::<f32>().unwrap(), 256.0 * 256.0 * 8.0);
-    let lowered = device.memory().budget_bytes;
-    assert!(lowered < 1 << 20);
-
-    let large = crate::Tensor::ones(&device, [1 << 20]);
-    assert!(device.plan([&large]).unwrap().peak_bytes() >= 4 << 20);
-    assert_eq!(device.memory().budget_bytes, lowered, "a dry run changes nothing");
-    injector.arm(Call::Submit, 0, Fault::Error);
-    assert_eq!(large.eval().unwrap_err().kind(), ErrorKind::Device);
-    assert!(device.memory().reserved_bytes <= device.memory().budget_bytes);
-    large.eval().map(drop).unwrap();
-    assert!(device.memory().budget_bytes < 5 << 20);
-    let too_large = crate::Tensor::ones(&device, [1 << 28]).eval().unwrap_err();
-    assert_eq!(too_large.kind(), ErrorKind::OverBudget);
 }
 
 #[test]

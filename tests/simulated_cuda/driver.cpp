@@ -83,6 +83,8 @@ struct Context {
     Result fault = SUCCESS;
     // The launches left until a fault is injected, or negative.
     long healthy_launches = -1;
+    // How many of the next loads and launches find no memory.
+    long refused_loads = 0, refused_launches = 0;
     // Bit 0 drops the default stream's waits, and bit 1 those of the others.
     unsigned ignored_waits = 0;
     long allocations = 0, waits = 0, launches = 0;
@@ -255,6 +257,10 @@ void __asan_storeN_noabort(uintptr_t at, size_t bytes) { check_access(at, bytes)
 // Makes the calling thread's context fail after this many more launches.
 void simulated_fail_after(long launches) { current->healthy_launches = launches; }
 
+// Makes it run out of memory for its next few loads or launches. That is not sticky.
+void simulated_refuse_loads(long count) { current->refused_loads = count; }
+void simulated_refuse_launches(long count) { current->refused_launches = count; }
+
 // Makes it fail now, with the work that it has put off undone.
 void simulated_lose_context() { current->fault = LAUNCH_FAILED; }
 
@@ -300,10 +306,15 @@ Result cuDeviceGetName(char* name, int size, int device) {
     return SUCCESS;
 }
 
-Result cuDeviceGetAttribute(int* value, int attribute, int) {
-    constexpr int COMPUTE_CAPABILITY_MAJOR = 75, COMPUTE_CAPABILITY_MINOR = 76;
-    *value = attribute == COMPUTE_CAPABILITY_MAJOR ? 9 : 0;
-    return attribute == COMPUTE_CAPABILITY_MAJOR || attribute == COMPUTE_CAPABILITY_MINOR ? SUCCESS : INVALID_VALUE;
+// The second GPU shares the host's memory.
+Result cuDeviceGetAttribute(int* value, int attribute, int device) {
+    enum { INTEGRATED = 18, COMPUTE_CAPABILITY_MAJOR = 75, COMPUTE_CAPABILITY_MINOR = 76 };
+    switch (attribute) {
+        case INTEGRATED: return *value = device == 1, SUCCESS;
+        case COMPUTE_CAPABILITY_MAJOR: return *value = 9, SUCCESS;
+        case COMPUTE_CAPABILITY_MINOR: return *value = 0, SUCCESS;
+        default: return INVALID_VALUE;
+    }
 }
 
 Result cuDevicePrimaryCtxRetain(Context** context, int) {
@@ -385,6 +396,7 @@ Result cuMemcpyDtoH_v2(void* to, uintptr_t from, size_t bytes) {
 
 Result cuModuleLoadData(Module** module, const char* image) {
     return in_context([&] {
+        if (current->refused_loads > 0) return current->refused_loads--, OUT_OF_MEMORY;
         if (is_dry) return *module = new Module{}, SUCCESS;
         void* library = dlopen(image, RTLD_NOW | RTLD_LOCAL);
         if (!library) return INVALID_IMAGE;
@@ -422,6 +434,7 @@ Result cuLaunchKernel(Module* function, unsigned blocks, unsigned grid_y, unsign
     return in_context([&] {
         const bool is_plain = grid_y * grid_z * block_y * block_z == 1 && !shared_bytes && !stream && !extra;
         if (!is_plain || blocks == 0 || blocks > INT32_MAX || threads == 0 || threads > fibers::MOST) return INVALID_VALUE;
+        if (current->refused_launches > 0) return current->refused_launches--, OUT_OF_MEMORY;
         if (is_dry) return SUCCESS;
         current->launches++;
         if (function->context != current) return INVALID_HANDLE;

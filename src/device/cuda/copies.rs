@@ -1,13 +1,12 @@
 //! Transfers between the GPU and pinned host memory, on a stream for each direction.
 
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
 use cudarc::driver::{result, sys};
 use rustc_hash::FxHashMap;
 
 use super::driver::{Context, Memory};
 use crate::device::{HostMemory, Transfer};
-
 use crate::{Result, lock};
 
 /// Page-locked memory of exactly the size asked for, which the GPU can copy on its own.
@@ -24,7 +23,7 @@ impl Pinned {
     pub fn new(context: &Arc<Context>, bytes: u64) -> Result<Self> {
         let len = bytes.max(1) as usize;
         // SAFETY: the allocation has `len` bytes, and they are initialised before anything reads them.
-        let start = context.reserve("pin host memory", || unsafe {
+        let start = context.call("pin host memory", || unsafe {
             let start = result::malloc_host(len, 0)?.cast::<u8>();
             start.write_bytes(0, len);
             Ok(start)
@@ -96,7 +95,7 @@ impl Copies {
         &mut self,
         ticket: usize,
         transfer: &Transfer,
-        host: &std::sync::Mutex<HostMemory>,
+        host: &Mutex<HostMemory>,
     ) -> Result<()> {
         while self.streams.len() < 2 {
             let create = || result::stream::create(result::stream::StreamKind::NonBlocking);

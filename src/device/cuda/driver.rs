@@ -20,8 +20,14 @@ cuMemcpyDtoH_v2 cuMemcpyHtoDAsync_v2 cuMemcpyDtoHAsync_v2 cuModuleLoadData cuMod
 cuModuleGetFunction cuLaunchKernel cuStreamCreate cuStreamDestroy_v2 cuStreamWaitEvent \
 cuEventCreate cuEventDestroy_v2 cuEventRecord";
 
+/// Any call may need memory: for code, stacks or events. Running out of it leaves the context sound.
 fn failure(action: &'static str) -> impl Fn(DriverError) -> Error {
-    move |error| Error::new(ErrorKind::Device, format!("CUDA could not {action}: {:?}", error.0))
+    move |DriverError(code)| match code {
+        sys::CUresult::CUDA_ERROR_OUT_OF_MEMORY => {
+            Error::new(ErrorKind::OutOfMemory, format!("CUDA could not {action}: out of memory"))
+        }
+        _ => Error::new(ErrorKind::Device, format!("CUDA could not {action}: {code:?}")),
+    }
 }
 
 /// A GPU's primary context.
@@ -72,35 +78,29 @@ impl Context {
             .map_err(failure(action))
     }
 
-    /// A [`call`](Self::call) that asks for memory. Running out of it leaves the context sound.
-    pub fn reserve<T>(
-        &self,
-        action: &'static str,
-        call: impl FnOnce() -> Result<T, DriverError>,
-    ) -> Result<T> {
-        let reserved = self.call(action, || match call() {
-            Err(DriverError(sys::CUresult::CUDA_ERROR_OUT_OF_MEMORY)) => Ok(None),
-            outcome => outcome.map(Some),
-        });
-        reserved?.ok_or_else(|| {
-            Error::new(ErrorKind::OutOfMemory, format!("CUDA could not {action}: out of memory"))
-        })
-    }
-
     pub fn name(&self) -> Result<String> {
         self.call("name the GPU", || result::device::get_name(self.device))
     }
 
+    fn attribute(&self, attribute: CUdevice_attribute) -> Result<i32> {
+        // SAFETY: the driver gave us `device`.
+        self.call("describe the GPU", || unsafe {
+            result::device::get_attribute(self.device, attribute)
+        })
+    }
+
     /// The compute capability, such as 90.
     pub fn architecture(&self) -> Result<i32> {
-        let attribute = |attribute| {
-            // SAFETY: the driver gave us `device`.
-            self.call("describe the GPU", || unsafe {
-                result::device::get_attribute(self.device, attribute)
-            })
-        };
-        Ok(10 * attribute(CUdevice_attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?
-            + attribute(CUdevice_attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?)
+        let major =
+            self.attribute(CUdevice_attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR);
+        let minor =
+            self.attribute(CUdevice_attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR);
+        Ok(10 * major? + minor?)
+    }
+
+    /// Whether its memory is the host's, as on a Jetson.
+    pub fn is_integrated(&self) -> Result<bool> {
+        Ok(self.attribute(CUdevice_attribute::CU_DEVICE_ATTRIBUTE_INTEGRATED)? != 0)
     }
 
     pub fn free_bytes(&self) -> Result<u64> {
@@ -113,7 +113,7 @@ impl Context {
 
     pub fn allocate(self: &Arc<Self>, bytes: u64) -> Result<Memory> {
         // SAFETY: the memory holds plain words, for which any bits are valid.
-        let start = self.reserve("allocate", || unsafe { result::malloc_sync(bytes as usize) })?;
+        let start = self.call("allocate", || unsafe { result::malloc_sync(bytes as usize) })?;
         Ok(Memory { context: self.clone(), start, bytes })
     }
 

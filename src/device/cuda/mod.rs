@@ -63,6 +63,9 @@ impl Cuda {
         let compiler = Compiler::new(context.architecture()?, settings.kernel_cache.clone())?;
         // Found out now, a mismatch lets the default choice move on to another device.
         compiler.probe().and_then(|image| context.load(&image)).map_err(|error| {
+            if error.kind() == ErrorKind::OutOfMemory {
+                return error;
+            }
             let message = format!("the driver cannot run what this NVRTC makes; install an NVRTC that is no newer than the driver ({error})");
             Error::new(ErrorKind::Unavailable, message)
         })?;
@@ -85,7 +88,7 @@ impl Cuda {
             kind: DeviceKind::Cuda,
             name: context.name()?,
             is_software: false,
-            has_own_memory: true,
+            has_own_memory: !context.is_integrated()?,
             limits: limits.min(settings.cap),
             costs: Costs::GPU,
             free_bytes: context.free_bytes()?.saturating_sub(DRIVER_RESERVE_BYTES),
@@ -104,10 +107,12 @@ impl Cuda {
     }
 
     /// Starting the library takes time and memory, so it waits for the first product.
-    fn start_blas(&mut self) {
-        let Library::Installed { tf32 } = self.blas else { return };
+    fn start_blas(&mut self) -> Result<()> {
+        let Library::Installed { tf32 } = self.blas else { return Ok(()) };
         self.blas = match self.checked_blas(tf32) {
             Ok(blas) => Library::Checked(blas),
+            // A passing shortage must not slow all the rest of the run.
+            Err(error) if error.kind() == ErrorKind::OutOfMemory => return Err(error),
             Err(error) => {
                 _ = writeln!(
                     std::io::stderr(),
@@ -116,6 +121,7 @@ impl Cuda {
                 Library::Absent
             }
         };
+        Ok(())
     }
 
     /// # Safety
@@ -227,10 +233,13 @@ impl Backend for Cuda {
     }
 
     fn compile<'a>(&'a mut self, kernels: &'a [&Kernel]) -> Pending<'a, Vec<Compiled>> {
-        if kernels.iter().any(|kernel| kernel.kind == KernelKind::Matmul) {
-            self.start_blas();
+        async move {
+            if kernels.iter().any(|kernel| kernel.kind == KernelKind::Matmul) {
+                self.start_blas()?;
+            }
+            Ok(self.load(kernels)?.into_iter().map(Compiled::new).collect())
         }
-        ready(self.load(kernels).map(|codes| codes.into_iter().map(Compiled::new).collect()))
+        .boxed()
     }
 
     fn submit<'a>(&'a mut self, batch: Batch<'a>) -> Pending<'a, ()> {

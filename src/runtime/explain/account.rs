@@ -8,7 +8,7 @@ use crate::graph::{DType, Graph};
 use crate::plan::{self, Command, Fused, Home, Reason};
 use crate::runtime::admission::Accepted;
 use crate::runtime::capture::Capture;
-use crate::runtime::{Device, Label, Origin, Residence};
+use crate::runtime::{Device, Label, Origin};
 
 /// The name of all the arithmetic that tests a line's indices or its condition.
 pub(super) const CHECK: &str = "check";
@@ -56,11 +56,8 @@ impl Account {
             dtype: value.dtype,
             reserved_bytes: value.resident_bytes(),
         });
-        let arriving = capture.values().enumerate().filter(|&(n, value)| {
-            !value.label.is_param
-                && !plan.is_streamed(Home::Source(n))
-                && matches!(value.residence(), Residence::Outside(_))
-        });
+        let arriving = (capture.values().enumerate())
+            .filter(|&(n, value)| value.is_new_input() && !plan.is_streamed(Home::Source(n)));
         let staging_bytes = device.shared.description.staging_bytes;
         Self {
             graph: capture.graph.clone(),

@@ -2,6 +2,7 @@
 
 mod problem;
 
+use std::collections::hash_map::Entry;
 use std::ffi::c_void;
 use std::sync::Arc;
 
@@ -28,11 +29,12 @@ const FUNCTIONS: &str = "cublasLtCreate cublasLtDestroy cublasLtMatmul cublasLtM
 const MAX_PROBLEMS: usize = 4096;
 
 pub(super) struct Blas {
-    context: Arc<Context>,
-    handle: Owned<sys::cublasLtContext>,
     tf32: bool,
     /// `None` where the library has no algorithm.
     prepared: FxHashMap<Problem, Option<Prepared>>,
+    handle: Owned<sys::cublasLtContext>,
+    // Declared last, so that it outlives the library's objects.
+    context: Arc<Context>,
 }
 
 // SAFETY: the library is thread-safe, and each use first makes the context current.
@@ -55,7 +57,12 @@ struct Prepared {
 }
 
 fn failure(error: CublasError) -> Error {
-    Error::new(ErrorKind::Device, format!("cuBLASLt failed: {:?}", error.0))
+    let kind = if is_shortage(&error) { ErrorKind::OutOfMemory } else { ErrorKind::Device };
+    Error::new(kind, format!("cuBLASLt failed: {:?}", error.0))
+}
+
+fn is_shortage(error: &CublasError) -> bool {
+    error.0 == sys::cublasStatus_t::CUBLAS_STATUS_ALLOC_FAILED
 }
 
 fn pointer<T>(value: &T) -> *const c_void {
@@ -92,10 +99,13 @@ impl Blas {
         if self.prepared.len() >= MAX_PROBLEMS {
             self.prepared.clear();
         }
-        let prepared = self
-            .prepared
-            .entry(problem)
-            .or_insert_with(|| prepare(self.handle.0, &problem, self.tf32).ok());
+        let prepared = match self.prepared.entry(problem) {
+            Entry::Occupied(known) => known.into_mut(),
+            Entry::Vacant(new) => match prepare(self.handle.0, &problem, self.tf32) {
+                Err(error) if is_shortage(&error) => return Err(failure(error)),
+                outcome => new.insert(outcome.ok()),
+            },
+        };
         let Some(Prepared { description, layouts: [c_layout, a_layout, b_layout], algorithm }) =
             prepared
         else {
