@@ -149,6 +149,20 @@ pub(crate) struct Kernel {
 }
 
 impl Kernel {
+    /// One with no body, axis or operand yet.
+    pub fn of_kind(kind: KernelKind) -> Self {
+        Self {
+            kind,
+            body: Arc::default(),
+            rank: 0,
+            parallel: 0,
+            operands: Vec::new(),
+            custom: None,
+            stages: Vec::new(),
+            is_large: false,
+        }
+    }
+
     /// How many leading operands it writes.
     pub fn results(&self) -> usize {
         self.custom.as_ref().map_or(1, |custom| custom.results())
@@ -204,13 +218,14 @@ impl Scalar {
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Launch {
     /// A position in the plan's list of kernels.
     pub kernel: usize,
     pub extents: Vec<usize>,
     /// One for each of the kernel's operands.
     pub accesses: Vec<Addressing>,
+    /// Accesses to one region share its binding.
     pub bindings: Vec<Region>,
     pub scalars: Vec<Scalar>,
     /// Whether to combine with what the result holds, rather than replace it.

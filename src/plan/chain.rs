@@ -5,11 +5,9 @@
 //! may take some rows through all of them while they are in its cache. Nothing else changes: every
 //! launch still writes all that it did, and is still valid alone.
 
-use std::sync::Arc;
-
 use rustc_hash::FxHashSet;
 
-use super::{Command, Plan};
+use super::{Command, Plan, intern};
 use crate::graph::kernel::{Addressing, Bounds, Chain, Kernel, KernelKind, Launch, RESULT, Region};
 
 /// These bound the size of a chain's code and of its arguments.
@@ -50,19 +48,8 @@ pub(super) fn chain(plan: &mut Plan) {
                 continue;
             };
             let stages = launches[..len].iter().map(|launch| plan.kernels[launch.kernel].clone());
-            let chained = Kernel {
-                kind: KernelKind::Chain,
-                stages: stages.collect(),
-                is_large: false,
-                body: Arc::default(),
-                rank: 0,
-                parallel: 0,
-                operands: Vec::new(),
-                custom: None,
-            };
-            let known = plan.kernels.iter().position(|kernel| *kernel == chained);
-            let kernel = known.unwrap_or(plan.kernels.len());
-            plan.kernels.extend(known.is_none().then_some(chained));
+            let chained = Kernel { stages: stages.collect(), ..Kernel::of_kind(KernelKind::Chain) };
+            let kernel = intern(&mut plan.kernels, chained);
             plan.launches[first].chain = Some(Chain { kernel, rows });
             first += len;
         }

@@ -12,7 +12,7 @@ use super::search::Layout;
 use super::split::{Effect, PieceId, Tiling};
 use super::timeline::{Run, SlotId};
 use super::traffic::{Traffic, traffic};
-use super::{Command, Contents, Plan, Purpose};
+use super::{Command, Contents, Plan, Purpose, intern};
 use crate::graph::kernel::{
     Addressing, Body, Bounds, CustomLaunch, Instruction, Kernel, KernelKind, Launch, Operand,
     Region,
@@ -180,14 +180,11 @@ impl Emitter<'_> {
     fn fill(&mut self, region: Region, word: u32) -> Launch {
         let len = (region.bytes / WORD) as usize;
         let kernel = self.kernel_id(Kernel {
-            kind: KernelKind::Map,
             body: Arc::new(Body::single(Instruction::Literal(word), DType::I32)),
             rank: 1,
             parallel: 1,
             operands: vec![Operand { binding: Some(0), bounds: Bounds::Inside, narrow: None }],
-            custom: None,
-            stages: Vec::new(),
-            is_large: false,
+            ..Kernel::of_kind(KernelKind::Map)
         });
         let access = Addressing { offset: 0, strides: vec![1], last: len as i32 - 1, gate: OPEN };
         Launch {
@@ -195,13 +192,8 @@ impl Emitter<'_> {
             extents: vec![len],
             accesses: vec![access],
             bindings: vec![region],
-            scalars: Vec::new(),
-            accumulate: false,
             work: len as u64,
-            chain: None,
-            with_epilogue: None,
-            workspace: None,
-            custom: None,
+            ..Launch::default()
         }
     }
 
@@ -212,7 +204,7 @@ impl Emitter<'_> {
         let mut accesses = Vec::new();
         for ((access, &piece), &slot) in operation.accesses.iter().zip(&tile.pieces).zip(&run.slots)
         {
-            let binding = piece.map(|piece| bind(&mut bindings, self.region(piece, slot)));
+            let binding = piece.map(|piece| intern(&mut bindings, self.region(piece, slot)));
             let narrow =
                 piece.map(|piece| self.tiling.pieces[piece].dtype).filter(|d| d.is_narrow());
             operands.push(Operand { binding, bounds: access.bounds, narrow });
@@ -221,14 +213,12 @@ impl Emitter<'_> {
         let extents: Vec<usize> = tile.ranges.iter().map(Range::len).collect();
         // A tile keeps its operation's axes, even at length one, so that all share a kernel.
         let kernel = self.kernel_id(Kernel {
-            kind: operation.kind,
             body: operation.body.clone(),
             rank: operation.extents.len(),
             parallel: operation.parallel,
             operands,
-            custom: None,
-            stages: Vec::new(),
             is_large: self.large.is_some_and(|large| large.covers(operation.kind, &extents)),
+            ..Kernel::of_kind(operation.kind)
         });
         Launch {
             kernel,
@@ -238,10 +228,8 @@ impl Emitter<'_> {
             scalars: operation.scalars.clone(),
             accumulate: tile.effect == Effect::Accumulate,
             work: tile.points().saturating_mul(operation.work_per_point()),
-            chain: None,
-            with_epilogue: None,
             workspace: run.workspace.map(|slot| self.slot_region(slot)),
-            custom: None,
+            ..Launch::default()
         }
     }
 
@@ -256,34 +244,24 @@ impl Emitter<'_> {
         });
         let (mut bindings, mut operands, mut accesses) = (Vec::new(), Vec::new(), Vec::new());
         for ((region, offset), port) in results.chain(inputs).zip(call.definition.ports()) {
-            let binding = Some(bind(&mut bindings, region));
+            let binding = Some(intern(&mut bindings, region));
             operands.push(Operand { binding, bounds: Bounds::Clamped, narrow: None });
             let last = offset + part.len(port).saturating_sub(1) as i32;
             accesses.push(Addressing { offset, strides: Vec::new(), last, gate: OPEN });
         }
         let shapes = call.definition.ports().map(|port| part.shape(port).to_vec()).collect();
-        let (body, custom) = (operation.body.clone(), Some(call.definition.clone()));
+        let custom = Some(call.definition.clone());
         Launch {
             kernel: self.kernel_id(Kernel {
-                kind: KernelKind::Custom,
-                body,
-                rank: 0,
-                parallel: 0,
                 operands,
                 custom,
-                stages: Vec::new(),
-                is_large: false,
+                ..Kernel::of_kind(KernelKind::Custom)
             }),
-            extents: Vec::new(),
             accesses,
             bindings,
-            scalars: Vec::new(),
-            accumulate: false,
             work: part.flops(),
-            chain: None,
-            with_epilogue: None,
-            workspace: None,
             custom: Some(Box::new(CustomLaunch { shapes, groups: part.groups() })),
+            ..Launch::default()
         }
     }
 
@@ -308,14 +286,6 @@ impl Emitter<'_> {
         ];
         Addressing { offset: (start - piece.elements.start as i64) as i32, strides, last, gate }
     }
-}
-
-/// The binding of a region, which all accesses to it share.
-pub(super) fn bind(bindings: &mut Vec<Region>, region: Region) -> usize {
-    bindings.iter().position(|&bound| bound == region).unwrap_or_else(|| {
-        bindings.push(region);
-        bindings.len() - 1
-    })
 }
 
 const NAN_AT_ANY_WIDTH: u32 = u32::MAX;

@@ -5,7 +5,7 @@
 
 use std::sync::Arc;
 
-use super::{Command, Plan};
+use super::{Command, Plan, intern};
 use crate::graph::kernel::{
     Addressing, Bounds, Instruction, Kernel, KernelKind, Launch, Operand, RESULT,
 };
@@ -23,9 +23,7 @@ pub(super) fn add_epilogues(plan: &mut Plan, limits: &Limits, least_points: u64)
             .then(|| join(launches.map(|launch| &plan.kernels[launch.kernel]), launches));
         let Some((kernel, launch)) = joined.flatten() else { continue };
         if launch.bindings.len() <= limits.bindings {
-            let known = plan.kernels.iter().position(|other| *other == kernel);
-            let launch = Launch { kernel: known.unwrap_or(plan.kernels.len()), ..launch };
-            plan.kernels.extend(known.is_none().then_some(kernel));
+            let launch = Launch { kernel: intern(&mut plan.kernels, kernel), ..launch };
             plan.launches[first].with_epilogue = Some(Box::new(launch));
         }
     }
@@ -62,7 +60,7 @@ fn join([product, map]: [&Kernel; 2], [first, second]: [&Launch; 2]) -> Option<(
     let (mut kernel, mut launch) = (product.clone(), first.clone());
     for (operand, access) in map.operands.iter().zip(&second.accesses).skip(1) {
         let region = operand.binding.map(|binding| second.bindings[binding]);
-        let binding = region.map(|region| super::emit::bind(&mut launch.bindings, region));
+        let binding = region.map(|region| intern(&mut launch.bindings, region));
         kernel.operands.push(Operand { binding, ..*operand });
         let strides =
             axes.iter().map(|axis| axis.map_or(0, |(at, n)| access.strides[at].wrapping_mul(n)));

@@ -198,3 +198,11 @@ pub(crate) fn plan(graph: &Graph, profile: &Profile, room: u64) -> Result<Plan, 
     }
     Ok(plan)
 }
+
+/// Where an item is in a list, to which it is added if it is new.
+fn intern<T: PartialEq>(list: &mut Vec<T>, item: T) -> usize {
+    list.iter().position(|known| *known == item).unwrap_or_else(|| {
+        list.push(item);
+        list.len() - 1
+    })
+}

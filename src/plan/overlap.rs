@@ -5,14 +5,15 @@
 use rustc_hash::FxHashMap;
 
 use super::lineage::Lineage;
-use super::timeline::Timeline;
+use super::timeline::{Timeline, live_bytes};
 use crate::graph::TierCosts;
 
 /// The most runs that a transfer may span. It bounds the time that this pass takes.
 const MAX_SPAN: usize = 64;
 
 pub(super) fn overlap(timeline: &mut Timeline, lineage: &Lineage, tier: &TierCosts, limit: u64) {
-    let mut stretcher = Stretcher { live: timeline.live_bytes(), timeline, lineage, tier, limit };
+    let live = live_bytes(&timeline.slots, timeline.runs.len());
+    let mut stretcher = Stretcher { live, timeline, lineage, tier, limit };
     // Short spans go first, so that neither direction takes all the room.
     for span in [1, 4, MAX_SPAN] {
         stretcher.hoist_fetches(span);

@@ -3,7 +3,7 @@
 use std::cmp::{Reverse, min_by_key};
 use std::ops::Range;
 
-use super::timeline::{Slot, SlotId};
+use super::timeline::{Slot, SlotId, live_bytes};
 
 pub(super) struct Placement {
     /// For each slot, its buffer and its offset there.
@@ -18,30 +18,38 @@ impl Placement {
     }
 }
 
-/// No buffer grows past `buffer_bytes`. Other orders are tried while gaps add 0.5% to `live_bytes`,
-/// the most that is live at once.
-pub(super) fn place(slots: &[Slot], buffer_bytes: u64, live_bytes: u64) -> Placement {
+/// No buffer grows past `buffer_bytes`. Other orders are tried while gaps add 0.5% to the most
+/// that is live at once.
+pub(super) fn place(slots: &[Slot], buffer_bytes: u64) -> Placement {
+    let runs = slots.iter().map(|slot| slot.last + 1).max().unwrap_or(0);
+    let least = live_bytes(slots, runs).into_iter().max().unwrap_or(0);
+    let place_by = |priority| place_by(priority, slots, runs, buffer_bytes);
     let priorities: [fn(&Slot) -> [u64; 2]; 3] = [
         |slot| [slot.bytes, (slot.last - slot.first) as u64],
         |slot| [slot.bytes, u64::MAX - slot.first as u64],
         |slot| [(slot.last - slot.first) as u64, slot.bytes],
     ];
-    let mut best = place_by(priorities[0], slots, buffer_bytes);
+    let mut best = place_by(priorities[0]);
     for &priority in &priorities[1..] {
-        if best.bytes().saturating_sub(live_bytes) > live_bytes / 200 {
-            best = min_by_key(best, place_by(priority, slots, buffer_bytes), Placement::bytes);
+        if best.bytes().saturating_sub(least) > least / 200 {
+            best = min_by_key(best, place_by(priority), Placement::bytes);
         }
     }
     best
 }
 
-fn place_by(priority: fn(&Slot) -> [u64; 2], slots: &[Slot], buffer_bytes: u64) -> Placement {
+fn place_by(
+    priority: fn(&Slot) -> [u64; 2],
+    slots: &[Slot],
+    runs: usize,
+    buffer_bytes: u64,
+) -> Placement {
     let mut order: Vec<SlotId> = (0..slots.len()).collect();
     order.sort_by_key(|&id| Reverse(priority(&slots[id])));
 
     // Buffers are consecutive stretches of one address space, and no slot spans two.
     let mut placement = Placement { addresses: vec![(0, 0); slots.len()], buffers: Vec::new() };
-    let mut occupancy = Occupancy::new(slots.iter().map(|slot| slot.last + 1).max().unwrap_or(0));
+    let mut occupancy = Occupancy::new(runs);
     for id in order {
         let Slot { bytes, first, last } = slots[id];
         let mut start: u64 = 0;

@@ -97,8 +97,7 @@ impl<'a> Search<'a> {
                 let room = limit.min(timeline.peak * if is_needed { 3 } else { 1 });
                 overlap(&mut timeline, lineage, tier, room);
             }
-            let live_bytes = timeline.live_bytes().into_iter().max().unwrap_or(0);
-            let placement = place(&timeline.slots, self.profile.limits.buffer_bytes, live_bytes);
+            let placement = place(&timeline.slots, self.profile.limits.buffer_bytes);
             if placement.bytes() <= arena_bytes {
                 let unconstrained = tiling == 0 && !timeline.constrained;
                 let (program, lineage) = (self.program.clone(), lineage.clone());

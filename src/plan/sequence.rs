@@ -159,10 +159,10 @@ impl<'a> Scheduler<'a> {
 
     fn consider_urgent(&mut self, id: OperationId) {
         let (program, operation) = (self.program, &self.program.operations[id]);
-        let len = |value: ValueId| program.values[value].len();
+        let len = |value: ValueId| program.values[value].len() as u64;
         let temporaries = || operation.inputs().filter(|&input| program.is_temporary(input));
-        let read: usize = temporaries().map(len).sum();
-        let freed: usize = temporaries().filter(|&input| self.unread[input] == 1).map(len).sum();
+        let read: u64 = temporaries().map(len).sum();
+        let freed: u64 = temporaries().filter(|&input| self.unread[input] == 1).map(len).sum();
         let result = operation.result();
         let is_free = !program.is_temporary(result) || len(result) <= freed.max(read / 64);
         if self.optimize && is_free && self.ready.contains(&id) {

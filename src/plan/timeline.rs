@@ -47,17 +47,15 @@ pub(super) struct Timeline {
     pub constrained: bool,
 }
 
-impl Timeline {
-    /// The bytes that are reserved during each run.
-    pub fn live_bytes(&self) -> Vec<u64> {
-        let mut live = vec![0u64; self.runs.len() + 1];
-        for slot in &self.slots {
-            live[slot.first] = live[slot.first].wrapping_add(slot.bytes);
-            live[slot.last + 1] = live[slot.last + 1].wrapping_sub(slot.bytes);
-        }
-        for run in 1..live.len() {
-            live[run] = live[run].wrapping_add(live[run - 1]);
-        }
-        live
+/// The bytes that are reserved during each of so many runs, and after the last.
+pub(super) fn live_bytes(slots: &[Slot], runs: usize) -> Vec<u64> {
+    let mut live = vec![0u64; runs + 1];
+    for slot in slots {
+        live[slot.first] = live[slot.first].wrapping_add(slot.bytes);
+        live[slot.last + 1] = live[slot.last + 1].wrapping_sub(slot.bytes);
     }
+    for run in 1..live.len() {
+        live[run] = live[run].wrapping_add(live[run - 1]);
+    }
+    live
 }

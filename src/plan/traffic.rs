@@ -36,7 +36,7 @@ pub(super) fn traffic(layout: &Layout) -> Traffic {
         });
         spills[spill].last = spills[spill].last.max(transfer.ends);
     }
-    let placement = place(&spills, u64::MAX, u64::MAX);
+    let placement = place(&spills, u64::MAX);
 
     let transfers = (timeline.moves.iter())
         .map(|transfer| {

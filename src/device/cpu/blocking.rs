@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::prefetch::LINE;
+use super::cache_line::LINE;
 use super::strided::Spacing;
 use crate::graph::Few;
 use crate::graph::kernel::{Kernel, KernelKind, Launch};

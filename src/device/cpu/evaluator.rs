@@ -5,9 +5,10 @@ use std::ptr::slice_from_raw_parts;
 use super::block::{self, Lanes};
 use super::blocking::{PerAccess, Span};
 use super::branches::sides_taken;
+use super::cache_line::{self, LINE};
 use super::expression::{Expression, PerRegister, Step};
 use super::narrow::Narrow;
-use super::prefetch::{LINE, Prefetcher};
+use super::prefetch::Prefetcher;
 use crate::graph::kernel::{Bounds, Instruction, RESULT, Register};
 use crate::graph::{BinaryOp, DType};
 
@@ -89,10 +90,9 @@ impl<'a> Evaluator<'a> {
         })
     }
 
-    /// Scratch starts at a cache line, so that no vector straddles two.
     fn slot(&mut self, slot: usize) -> *mut u32 {
         let scratch = self.scratch.as_mut_ptr();
-        scratch.wrapping_add(scratch.align_offset(LINE * size_of::<u32>()).min(LINE) + slot)
+        scratch.wrapping_add(cache_line::lead(scratch) + slot)
     }
 
     /// Computes them, unless they were for an earlier block with the same addresses.
@@ -219,14 +219,10 @@ impl<'a> Evaluator<'a> {
             if narrow.is_none() && spacing.step == 1 && spacing.is_even(span) && !is_result {
                 return Ok(Some(memory.part(first as usize, out.len()).as_ptr()));
             }
-            let rows = out.chunks_mut(spacing.joined(span).width);
             // SAFETY: passed on to the caller.
             unsafe {
                 match narrow {
-                    Some(narrow) => spacing
-                        .rows(first)
-                        .zip(rows)
-                        .for_each(|(start, row)| narrow.load(start, spacing.step, row)),
+                    Some(narrow) => narrow.load(first, spacing, span, out),
                     None => memory.load(first, spacing, span, out),
                 }
             }

@@ -5,8 +5,8 @@
 
 use super::blocking::{Blocking, PerAccess, Span};
 use super::branches::{self, Guard};
+use super::cache_line::{self, LINE};
 use super::memory::Words;
-use super::prefetch::LINE;
 use super::strided::Spacing;
 use crate::graph::DType;
 use crate::graph::kernel::{Instruction, Kernel, Launch, Register};
@@ -73,10 +73,8 @@ impl<'a> Expression<'a> {
         let results = [Some(body.value), body.displacement];
         results.iter().flatten().for_each(|&result| last_use[result] = count);
 
-        // Each steady register has a word. The others share a few blocks, which thus stay in cache,
-        // and an odd number of lines for each keeps them in different sets of it.
-        let (first_block, room) =
-            (count.next_multiple_of(LINE), (whole.len().div_ceil(LINE) | 1) * LINE);
+        // Each steady register has a word. The others share a few blocks, which thus stay in cache.
+        let (first_block, room) = (count.next_multiple_of(LINE), cache_line::pitch(whole.len()));
         let (mut free, mut fresh) = (PerRegister::new(), (first_block..).step_by(room));
         let mut fresh = || fresh.next().expect("the range has no end");
         let guards = branches::guards(kernel, &varies);

@@ -141,13 +141,7 @@ impl Nest<'_> {
         unsafe {
             match (live, narrow) {
                 (None, None) => self.memory.store(first, spacing, span, words),
-                (None, Some(narrow)) => {
-                    for (start, row) in
-                        spacing.rows(first).zip(words.chunks(spacing.joined(span).width))
-                    {
-                        narrow.store(start, spacing.step, row);
-                    }
-                }
+                (None, Some(narrow)) => narrow.store(first, spacing, span, words),
                 (Some(live), _) => {
                     let points = spacing.addresses(first, span).zip(words).zip(live);
                     for ((address, &word), _) in points.filter(|&(_, &live)| live != 0) {

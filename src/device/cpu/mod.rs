@@ -3,6 +3,7 @@
 mod block;
 mod blocking;
 mod branches;
+mod cache_line;
 mod custom;
 mod evaluator;
 mod expression;

@@ -4,8 +4,10 @@ use half::f16;
 use half::slice::{HalfBitsSliceExt, HalfFloatSliceExt};
 
 use super::block::vectorised;
+use super::blocking::Span;
 use super::math;
 use super::memory::Words;
+use super::strided::Spacing;
 use crate::graph::DType;
 
 /// A binding whose elements are 16-bit floats.
@@ -32,11 +34,29 @@ impl Narrow<'_> {
         self.dtype.encode(word, unsafe { self.memory.bytes_mut(2 * address as usize, 2) });
     }
 
+    /// # Safety
+    /// Nothing may write the block's elements meanwhile.
+    pub unsafe fn load(self, first: i32, spacing: Spacing, span: Span, words: &mut [u32]) {
+        for (start, row) in spacing.rows(first).zip(words.chunks_mut(spacing.joined(span).width)) {
+            // SAFETY: passed on to the caller.
+            unsafe { self.load_row(start, spacing.step, row) };
+        }
+    }
+
+    /// # Safety
+    /// Nothing else may touch the block's elements meanwhile.
+    pub unsafe fn store(self, first: i32, spacing: Spacing, span: Span, words: &[u32]) {
+        for (start, row) in spacing.rows(first).zip(words.chunks(spacing.joined(span).width)) {
+            // SAFETY: passed on to the caller.
+            unsafe { self.store_row(start, spacing.step, row) };
+        }
+    }
+
     /// Fills `words` from the elements at `first`, `first + step`, and so on.
     ///
     /// # Safety
     /// Nothing may write those meanwhile.
-    pub unsafe fn load(self, first: i32, step: i32, words: &mut [u32]) {
+    pub unsafe fn load_row(self, first: i32, step: i32, words: &mut [u32]) {
         if step != 1 {
             let lanes = words.iter_mut().zip(0i32..);
             // SAFETY: passed on to the caller.
@@ -59,7 +79,7 @@ impl Narrow<'_> {
     ///
     /// # Safety
     /// Nothing else may touch those meanwhile.
-    pub unsafe fn store(self, first: i32, step: i32, words: &[u32]) {
+    unsafe fn store_row(self, first: i32, step: i32, words: &[u32]) {
         if step != 1 {
             let lanes = words.iter().zip(0i32..);
             // SAFETY: passed on to the caller.

@@ -3,13 +3,9 @@
 //! A block is loaded all at once and then worked on, so the processor's own prefetcher would leave
 //! memory idle most of the time. The requests are spread out, because it can only hold so many.
 
+use super::cache_line::LINE_BYTES;
 use super::expression::Expression;
 use crate::graph::kernel::Bounds;
-
-/// The words in a cache line.
-pub(super) const LINE: usize = 16;
-
-const LINE_BYTES: usize = LINE * size_of::<u32>();
 
 #[derive(Default)]
 pub(super) struct Prefetcher {

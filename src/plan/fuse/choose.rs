@@ -121,7 +121,11 @@ fn strided_base(graph: &Graph, stored: &Stored, operand: NodeId, folds_axes: boo
         if !input.op.is_view() {
             // A small part of a large expression is cheaper to compute on its own.
             let is_computed = input.op.is_pointwise();
-            return if is_computed && input.len() > 4 * node.len() { id } else { node.inputs[0] };
+            return if is_computed && input.len() as u64 > 4 * node.len() as u64 {
+                id
+            } else {
+                node.inputs[0]
+            };
         }
         match through_view(node, &input.shape, &index, &domain) {
             Ok(inner) => (id, index) = (node.inputs[0], inner),
@@ -190,11 +194,12 @@ impl Chooser<'_> {
             }
             // Computing a shared node again is free in memory unless it keeps more alive than it
             // takes itself, as the sum of two temporaries does.
-            let kept: usize = (self.loads(id, &cone).map(|load| &self.graph.nodes[load]))
+            let kept: u64 = (self.loads(id, &cone).map(|load| &self.graph.nodes[load]))
                 .filter(|load| !matches!(load.op, Op::Source(_)))
-                .map(|load| load.len().min(node.len()))
+                .map(|load| load.len().min(node.len()) as u64)
                 .sum();
-            if shared[id] && self.may_store(id) && !node.op.is_view() && 2 * kept > 3 * node.len() {
+            let keeps_more = 2 * kept > 3 * node.len() as u64;
+            if shared[id] && self.may_store(id) && !node.op.is_view() && keeps_more {
                 self.stored.add(id, Reason::Shared);
             }
             if !self.stored.has(id) {

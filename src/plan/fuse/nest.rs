@@ -8,8 +8,8 @@ use super::choose::{Stored, repeated_base};
 use super::index::{Affine, Blocked, Domain, Variable, through_view};
 use crate::graph::kernel::{Body, Bounds, Instruction, KernelKind, Register, Scalar};
 use crate::graph::{BinaryOp, DType, Graph, NodeId, Op, Profile, UnaryOp, shape};
-use crate::plan::Reason;
 use crate::plan::program::{Access, Operation, Overhang};
+use crate::plan::{Reason, intern};
 
 /// The nest that computes `root`. Its accesses name nodes, and those are marked as stored.
 pub(super) fn build(
@@ -362,11 +362,7 @@ impl<'a> Builder<'a> {
     }
 
     fn read(&mut self, address: Address) -> usize {
-        let known = self.reads.iter().position(|other| *other == address);
-        1 + known.unwrap_or_else(|| {
-            self.reads.push(address);
-            self.reads.len() - 1
-        })
+        1 + intern(&mut self.reads, address)
     }
 
     /// A position as a value.

@@ -21,7 +21,7 @@ pub(in crate::plan) fn wide_products(graph: &Graph) -> Vec<NodeId> {
     let is_wide = |node: &Node| {
         matches!(node.shape[..], [rows, columns] if columns > rows)
             && node.inputs.iter().all(|&factor| graph.nodes[factor].len() < node.len())
-            && 2 * node.len() >= largest
+            && node.len() >= largest.div_ceil(2)
     };
     products().filter(|(_, node)| is_wide(node)).map(|(id, _)| id).collect()
 }

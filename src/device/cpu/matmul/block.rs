@@ -6,8 +6,8 @@ use super::Matrix;
 use super::axes::Axes;
 use crate::device::cpu::block::vectorised;
 use crate::device::cpu::blocking::Span;
+use crate::device::cpu::cache_line::{self, LINE};
 use crate::device::cpu::narrow::Narrow;
-use crate::device::cpu::prefetch::LINE;
 use crate::device::cpu::strided::Spacing;
 
 /// The first element of an `f32` matrix, and its strides down and across.
@@ -70,9 +70,7 @@ impl Block {
             *end += len;
             Some((offset, *end - len..*end))
         }));
-        // An odd number of cache lines keeps the copy's lines in different sets of the cache.
-        (self.step, self.pitch) =
-            (spacing[along].1, (ranges[along].len().div_ceil(LINE) | 1) * LINE);
+        (self.step, self.pitch) = (spacing[along].1, cache_line::pitch(ranges[along].len()));
         self.words.resize(self.words.len().max(self.lines.len() * self.pitch + LINE), 0);
         if is_read {
             // SAFETY: passed on to the caller.
@@ -92,7 +90,9 @@ impl Block {
             for (start, line) in lines {
                 for (offset, places) in &self.runs {
                     // SAFETY: passed on to the caller.
-                    unsafe { narrow.load(start + offset, self.step, &mut line[places.clone()]) };
+                    unsafe {
+                        narrow.load_row(start + offset, self.step, &mut line[places.clone()])
+                    };
                 }
             }
             return;
@@ -131,16 +131,12 @@ impl Block {
         {
             for (offset, places) in &self.runs {
                 let (first, words) = (start + offset, &line[places.clone()]);
+                let span = Span { rows: 1, width: words.len() };
                 // SAFETY: passed on to the caller.
                 unsafe {
                     match matrix.dtype.is_narrow() {
-                        true => narrow.store(first, self.step, words),
-                        false => matrix.memory.store(
-                            first,
-                            spacing,
-                            Span { rows: 1, width: words.len() },
-                            words,
-                        ),
+                        true => narrow.store(first, spacing, span, words),
+                        false => matrix.memory.store(first, spacing, span, words),
                     }
                 }
             }
@@ -150,7 +146,7 @@ impl Block {
 
 /// The words from the start of a cache line on.
 fn aligned(words: &mut [u32]) -> &mut [u32] {
-    let start = words.as_ptr().align_offset(LINE * size_of::<u32>()).min(LINE).min(words.len());
+    let start = cache_line::lead(words.as_ptr()).min(words.len());
     &mut words[start..]
 }
 
