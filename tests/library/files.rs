@@ -254,9 +254,12 @@ fn only_frozen_weights_stay_in_16_bits() {
 
         model.0.unfreeze();
         model.1.bias.set_trainable(true);
-        assert_close(&values(&AdamW::new(&model).lr(0.5).step(loss).unwrap()), &expected, 1e-6);
-        assert_eq!(dtypes()[..4], [DType::F32, DType::F32, dtype, dtype]);
-        assert_eq!(values(&model.1.bias.tensor().cast(DType::F32)), [-0.5; 3]);
+        let mut optimizer = AdamW::new(&model).lr(0.5);
+        assert!(optimizer.step(loss).unwrap_err().to_string().contains("`1.bias`"));
+        model.1.bias.unfreeze();
+        assert_close(&values(&optimizer.step(loss).unwrap()), &expected, 1e-6);
+        assert_eq!(dtypes()[..4], [DType::F32, DType::F32, dtype, DType::F32]);
+        assert_close(&values(&model.1.bias.tensor()), &[-0.5; 3], 1e-6);
     }
 }
 
