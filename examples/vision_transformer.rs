@@ -1,5 +1,7 @@
 //! A model of your own, end to end: a vision transformer is planned, trained under a budget,
 //! evaluated, saved and loaded. It learns which quarter of a noisy image is the bright one.
+//!
+//! A copy in a crate of your own also needs `tempfile`.
 
 use tightrope::io::Safetensors;
 use tightrope::nn::{Conv2d, Dropout, Init, LayerNorm, Linear, Module, MultiheadAttention};
