@@ -52,8 +52,8 @@ pub trait Module {
         weights(self).for_each(|param| param.set_trainable(false));
     }
 
-    /// Lets every parameter train again. A 16-bit one becomes `f32`, where small
-    /// updates are not rounded away. Buffers, such as running statistics, stay frozen.
+    /// Lets every parameter train again. A 16-bit one becomes `f32`, where small updates are not
+    /// rounded away. Buffers, such as running statistics, stay frozen.
     fn unfreeze(&self) {
         for param in weights(self) {
             if matches!(param.tensor().dtype(), DType::BF16 | DType::F16) {
