@@ -1,7 +1,5 @@
 //! Before cuBLASLt is trusted, it has to agree with our own kernel on a small product.
 
-use std::sync::Arc;
-
 use super::Cuda;
 use super::blas::Blas;
 use crate::graph::kernel::{Addressing, Bounds, Kernel, KernelKind, Launch, Operand};
@@ -19,14 +17,10 @@ impl Cuda {
         let operand =
             |binding| Operand { binding: Some(binding), bounds: Bounds::Inside, narrow: None };
         let kernel = Kernel {
-            kind: KernelKind::Matmul,
-            body: Arc::default(),
             rank: 4,
             parallel: 3,
             operands: (0..3).map(operand).collect(),
-            custom: None,
-            stages: Vec::new(),
-            is_large: false,
+            ..Kernel::of_kind(KernelKind::Matmul)
         };
         // The rows have gaps, B is transposed, and the product is added to what C holds.
         let strides = [[48, 9, 1, 0], [24, 4, 0, 1], [40, 0, 5, 1]];
@@ -37,17 +31,10 @@ impl Cuda {
             gate: [0; 2],
         };
         let launch = Launch {
-            kernel: 0,
             extents: EXTENTS.into(),
             accesses: strides.map(access).into(),
-            bindings: Vec::new(),
-            scalars: Vec::new(),
             accumulate: true,
-            work: 0,
-            workspace: None,
-            chain: None,
-            with_epilogue: None,
-            custom: None,
+            ..Launch::default()
         };
         let code = self.load(&[&kernel])?.remove(0);
 

@@ -43,14 +43,12 @@ async fn prepare(
     let operand =
         |binding| Operand { binding: Some(binding), bounds: Bounds::Inside, narrow: None };
     let kernel = Kernel {
-        kind,
         body: Arc::new(if kind == KernelKind::Matmul { Body::default() } else { load }),
         rank: extents.len(),
         parallel: extents.len() - 1,
         operands: (0..operands.len()).map(operand).collect(),
-        custom: None,
-        stages: Vec::new(),
         is_large: true,
+        ..Kernel::of_kind(kind)
     };
     let (mut buffers, mut bindings, mut accesses) = (Vec::new(), Vec::new(), Vec::new());
     for (buffer, (strides, contents)) in operands.iter().enumerate() {
@@ -60,19 +58,7 @@ async fn prepare(
         bindings.push(Region { buffer, offset: 0, bytes });
         accesses.push(Addressing { offset: 0, strides: strides.to_vec(), last: 0, gate: [0; 2] });
     }
-    let launches = [Launch {
-        kernel: 0,
-        extents: extents.to_vec(),
-        accesses,
-        bindings,
-        scalars: Vec::new(),
-        accumulate: false,
-        work: 0,
-        workspace: None,
-        custom: None,
-        chain: None,
-        with_epilogue: None,
-    }];
+    let launches = [Launch { extents: extents.to_vec(), accesses, bindings, ..Launch::default() }];
     Nest { launches, kernels: backend.compile(&[&kernel]).await.unwrap(), buffers }
 }
 
