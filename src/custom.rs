@@ -33,7 +33,7 @@ use std::sync::Arc;
 
 pub use crate::graph::{CpuLaunch, KernelElement, Named, Shapes};
 use crate::graph::{Custom, Port};
-use crate::tensor::custom::{Backward, call};
+use crate::tensor::composites::custom::{Backward, call};
 use crate::{DType, Error, Result, Tensor};
 
 /// An operator with kernels of your own. It belongs to no device, and is cheap to clone.

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use rustc_hash::FxHashMap;
 
 use super::call::Call;
-use super::program::{Access, Home, Operation, Program};
+use super::program::{Access, Operation, Program, Storage};
 use super::search::Layout;
 use super::split::{Effect, PieceId, Tiling};
 use super::timeline::{Run, SlotId};
@@ -23,10 +23,10 @@ pub(super) fn emit(layout: &Layout, profile: &Profile) -> Plan {
     let (program, lineage, tiling) = (&*layout.program, &*layout.lineage, &layout.lineage.tiling);
     let Traffic { transfers, commands, spill_bytes } = traffic(layout);
     let streamed = program.values.iter().filter(|value| value.streamed);
-    let distinct = streamed.clone().filter(|value| !matches!(value.home, Home::Updated(_)));
+    let distinct = streamed.clone().filter(|value| !matches!(value.storage, Storage::Updated(_)));
     let tier_bytes =
         spill_bytes + distinct.map(|value| value.dtype.bytes_of(&value.shape)).sum::<u64>();
-    let streamed: BTreeSet<Home> = streamed.map(|value| value.home.before_update()).collect();
+    let streamed: BTreeSet<Storage> = streamed.map(|value| value.storage.before_update()).collect();
     let mut plan = Plan {
         transfers,
         buffers: layout.placement.buffers.clone(),
@@ -48,7 +48,7 @@ pub(super) fn emit(layout: &Layout, profile: &Profile) -> Plan {
         .map(|(id, ((piece, recipe), &page))| Contents {
             value: piece.value,
             number: id - tiling.pieces_of[piece.value].start,
-            home: program.values[piece.value].home,
+            storage: program.values[piece.value].storage,
             bytes: piece.span(),
             page,
             writes: recipe.tiles.len(),
@@ -85,18 +85,20 @@ pub(super) fn emit(layout: &Layout, profile: &Profile) -> Plan {
 
 /// Lists the pages of the sources and then of the outputs as buffers. Returns each piece's.
 fn add_pages(plan: &mut Plan, program: &Program, tiling: &Tiling) -> Vec<Option<usize>> {
-    let mut housed: Vec<((bool, usize), Range<PieceId>)> = Vec::new();
+    let mut persistent: Vec<((bool, usize), Range<PieceId>)> = Vec::new();
     for (value, pieces) in program.values.iter().zip(&tiling.pieces_of) {
-        match value.home {
+        match value.storage {
             _ if value.streamed => {}
-            Home::Source(n) | Home::Updated(n) => housed.push(((false, n), pieces.clone())),
-            Home::Output(n) => housed.push(((true, n), pieces.clone())),
-            Home::Arena => {}
+            Storage::Source(n) | Storage::Updated(n) => {
+                persistent.push(((false, n), pieces.clone()))
+            }
+            Storage::Output(n) => persistent.push(((true, n), pieces.clone())),
+            Storage::Arena => {}
         }
     }
-    housed.sort_by_key(|(home, _)| *home);
+    persistent.sort_by_key(|(storage, _)| *storage);
     let mut pages = vec![None; tiling.pieces.len()];
-    for versions in housed.chunk_by(|a, b| a.0 == b.0) {
+    for versions in persistent.chunk_by(|a, b| a.0 == b.0) {
         let first = plan.buffers.len();
         plan.buffers.extend(versions[0].1.clone().map(|piece| tiling.pieces[piece].bytes()));
         for (page, piece) in versions.iter().flat_map(|(_, pieces)| pieces.clone().enumerate()) {
@@ -152,7 +154,7 @@ impl Emitter<'_> {
             (None, Effect::Clear) => self.fill(self.region(tile.written(), run.slots[0]), 0),
             (None, _) => self.launch(run, operation),
         };
-        if matches!(program.values[operation.result()].home, Home::Updated(_)) {
+        if matches!(program.values[operation.result()].storage, Storage::Updated(_)) {
             self.check_once();
         }
         let begins = self.layout.lineage.recipes[tile.written()].tiles[0] == run.tile;

@@ -45,7 +45,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 pub(crate) use fuse::{Credit, Fused};
-pub(crate) use program::Home;
+pub(crate) use program::Storage;
 use program::{Value, ValueId};
 pub(crate) use reason::Reason;
 pub(crate) use simplify::{CHECK_PASSED, Check};
@@ -67,7 +67,7 @@ pub(crate) struct Plan {
     pub buffers: Vec<u64>,
     pub arena_buffers: usize,
     /// The sources and outputs that live in the offload tier, before the step and after it, sorted.
-    pub streamed: Vec<Home>,
+    pub streamed: Vec<Storage>,
     /// The size of the tier's space for intermediate values.
     pub spill_bytes: u64,
     /// That, and the streamed values.
@@ -94,8 +94,8 @@ impl Plan {
         self.buffers.iter().sum()
     }
 
-    pub fn is_streamed(&self, home: Home) -> bool {
-        self.streamed.binary_search(&home).is_ok()
+    pub fn is_streamed(&self, storage: Storage) -> bool {
+        self.streamed.binary_search(&storage).is_ok()
     }
 
     pub fn arena(&self) -> &[u64] {
@@ -120,7 +120,7 @@ pub(crate) struct Transfer {
     pub is_fetch: bool,
     pub region: Region,
     /// The value whose space in the tier it uses. Intermediate values share that of `Arena`.
-    pub home: Home,
+    pub storage: Storage,
     pub offset: u64,
     pub piece: usize,
 }
@@ -142,7 +142,7 @@ pub(crate) struct Contents {
     pub value: ValueId,
     /// Which of its value's pieces it is.
     pub number: usize,
-    pub home: Home,
+    pub storage: Storage,
     /// Where it lies in its value.
     pub bytes: Range<u64>,
     /// The buffer, for a resident piece.

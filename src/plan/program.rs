@@ -13,7 +13,7 @@ pub(super) type OperationId = usize;
 
 /// Where a value lives.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub(crate) enum Home {
+pub(crate) enum Storage {
     /// In the pages of the step's n-th source, before any update.
     Source(usize),
     /// In those same pages, after the update.
@@ -23,8 +23,8 @@ pub(crate) enum Home {
     Arena,
 }
 
-impl Home {
-    /// The home that names the same memory before the step.
+impl Storage {
+    /// The storage that names the same memory before the step.
     pub fn before_update(self) -> Self {
         if let Self::Updated(source) = self { Self::Source(source) } else { self }
     }
@@ -34,11 +34,11 @@ impl Home {
 pub(crate) struct Value {
     pub shape: Vec<usize>,
     pub dtype: DType,
-    pub home: Home,
+    pub storage: Storage,
     /// See [`Op::Transient`](crate::graph::Op::Transient).
     pub transient: bool,
     pub hint: Option<Hint>,
-    /// Whether its home is in the offload tier, so that kernels see it only in the arena.
+    /// Whether its storage is in the offload tier, so that kernels see it only in the arena.
     pub streamed: bool,
     /// The node of the original graph that it stands for.
     pub origin: NodeId,
@@ -287,6 +287,6 @@ impl Program {
     }
 
     pub fn is_temporary(&self, value: ValueId) -> bool {
-        self.values[value].home == Home::Arena
+        self.values[value].storage == Storage::Arena
     }
 }

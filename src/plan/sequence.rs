@@ -6,7 +6,7 @@ use std::collections::{BTreeSet, BinaryHeap};
 use rustc_hash::FxHashMap;
 
 use super::Reason;
-use super::program::{Home, Operation, OperationId, Program, ValueId};
+use super::program::{Operation, OperationId, Program, Storage, ValueId};
 
 /// Who reads and writes each value, and what has to wait for what.
 pub(super) struct Dependencies {
@@ -45,11 +45,12 @@ impl Dependencies {
 
 /// For each updated value, the value whose pages it takes.
 pub(super) fn overwritten_values(program: &Program) -> FxHashMap<ValueId, ValueId> {
-    let homes = || program.values.iter().map(|value| value.home).enumerate();
-    let by_home: FxHashMap<Home, ValueId> = homes().map(|(id, home)| (home, id)).collect();
-    (homes())
-        .filter_map(|(id, home)| match home {
-            Home::Updated(source) => Some((id, by_home[&Home::Source(source)])),
+    let persistent = || program.values.iter().map(|value| value.storage).enumerate();
+    let by_storage: FxHashMap<Storage, ValueId> =
+        persistent().map(|(id, storage)| (storage, id)).collect();
+    (persistent())
+        .filter_map(|(id, storage)| match storage {
+            Storage::Updated(source) => Some((id, by_storage[&Storage::Source(source)])),
             _ => None,
         })
         .collect()
@@ -77,10 +78,10 @@ pub(super) fn sequence(program: &mut Program, optimize: bool) {
 /// Makes an update write to the arena, and adds a copy from there that nothing waits for.
 fn update_through_temporary(program: &mut Program, update: OperationId) {
     let id = program.operations[update].result();
-    let housed = program.values[id].clone();
-    (program.values[id].home, program.values[id].reason) = (Home::Arena, Reason::EarlyUpdate);
-    let (len, dtype) = (housed.len(), housed.dtype);
-    let copy = program.add_value(housed);
+    let persistent = program.values[id].clone();
+    (program.values[id].storage, program.values[id].reason) = (Storage::Arena, Reason::EarlyUpdate);
+    let (len, dtype) = (persistent.len(), persistent.dtype);
+    let copy = program.add_value(persistent);
     program.operations.push(Operation::copy(id, copy, len, dtype));
 }
 

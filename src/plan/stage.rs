@@ -6,7 +6,7 @@
 use std::sync::Arc;
 
 use super::Reason;
-use super::program::{Access, Home, Operation, Program, Value, ValueId};
+use super::program::{Access, Operation, Program, Storage, Value, ValueId};
 use crate::graph::kernel::{Body, Bounds, Instruction, KernelKind, RESULT, Scalar};
 use crate::graph::{BinaryOp, Costs, DType, ReduceOp, shape};
 
@@ -75,7 +75,7 @@ fn add_partial(program: &mut Program, result: ValueId, shape: Vec<usize>) -> Val
     let reason = if program.checks.contains(&result) { Reason::Check } else { Reason::Partial };
     program.add_value(Value {
         shape,
-        home: Home::Arena,
+        storage: Storage::Arena,
         transient: false,
         hint: None,
         reason,

@@ -34,11 +34,12 @@ pub(super) fn choose(graph: &Graph, profile: &Profile, room: u64) -> Result<Layo
     if !profile.optimize {
         return Ok(Search::new(program, profile)?.unlimited());
     }
-    let housed = resident_bytes(&program, limits);
+    let persistent = resident_bytes(&program, limits);
     let mut best = None;
     fastest(program.clone(), &mut best)?;
     if profile.tier.is_none() {
-        return best.map_or_else(|| Ok(Search::new(program, profile)?.smallest(housed / 256)), Ok);
+        return best
+            .map_or_else(|| Ok(Search::new(program, profile)?.smallest(persistent / 256)), Ok);
     }
 
     if !best.as_ref().is_some_and(|best| best.unconstrained) {
@@ -46,7 +47,7 @@ pub(super) fn choose(graph: &Graph, profile: &Profile, room: u64) -> Result<Layo
         // A hint can forbid what the other layout would store.
         let by_columns = (!wide.is_empty()).then(|| lower(graph, &wide, profile).ok()).flatten();
         for program in by_columns.iter().chain([&program]) {
-            let mut tried = vec![housed];
+            let mut tried = vec![persistent];
             for quarters in RESIDENT_QUARTERS {
                 let streaming =
                     keep_resident(program, limits, (room / 4 * quarters).max(room / 64));
@@ -60,7 +61,7 @@ pub(super) fn choose(graph: &Graph, profile: &Profile, room: u64) -> Result<Layo
     }
     let streaming = || Search::new(keep_resident(&program, limits, 0), profile);
     let mut layout =
-        best.map_or_else(|| streaming().map(|search| search.smallest(housed / 256)), Ok)?;
+        best.map_or_else(|| streaming().map(|search| search.smallest(persistent / 256)), Ok)?;
     layout.unconstrained &= layout.program.values.iter().all(|value| !value.streamed);
     Ok(layout)
 }

@@ -135,8 +135,8 @@ fn recomputation_is_spent_only_under_pressure() {
     assert_eq!((ample.recomputed_flops, arena_bytes(&ample)), (0, 64 * ACTIVATION_BYTES));
     assert!(ample.unconstrained);
 
-    let housed = ample.bytes() - arena_bytes(&ample);
-    let tight = b.plan(Limits::default(), housed + 16 * ACTIVATION_BYTES);
+    let persistent = ample.bytes() - arena_bytes(&ample);
+    let tight = b.plan(Limits::default(), persistent + 16 * ACTIVATION_BYTES);
     assert!(arena_bytes(&tight) <= 16 * ACTIVATION_BYTES && !tight.unconstrained);
     assert_eq!(tight.flops - tight.recomputed_flops, ample.flops);
     assert!(
@@ -204,7 +204,7 @@ fn the_verifier_rejects_corrupted_transfers() {
         plan.commands.retain(|command| *command != Command::Wait(1))
     });
     rejects("does not hold its piece", |plan| plan.transfers[0].offset += 4);
-    rejects("unfinished", |plan| plan.transfers.last_mut().unwrap().home = Home::Output(0));
+    rejects("unfinished", |plan| plan.transfers.last_mut().unwrap().storage = Storage::Output(0));
 }
 
 #[test]

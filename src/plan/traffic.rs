@@ -3,7 +3,7 @@
 use rustc_hash::FxHashMap;
 
 use super::place::place;
-use super::program::Home;
+use super::program::Storage;
 use super::search::Layout;
 use super::timeline::Slot;
 use super::{Command, Transfer};
@@ -20,12 +20,14 @@ pub(super) struct Traffic {
 
 pub(super) fn traffic(layout: &Layout) -> Traffic {
     let (timeline, pieces) = (&layout.timeline, &layout.lineage.tiling.pieces);
-    let home = |piece: usize| layout.program.values[pieces[piece].value].home.before_update();
+    let storage = |piece: usize| layout.program.values[pieces[piece].value].storage.before_update();
 
     // Intermediate values share one stretch of the tier, placed as the arena is.
     let mut spills: Vec<Slot> = Vec::new();
     let mut spill_of = FxHashMap::default();
-    for transfer in timeline.moves.iter().filter(|transfer| home(transfer.piece) == Home::Arena) {
+    for transfer in
+        timeline.moves.iter().filter(|transfer| storage(transfer.piece) == Storage::Arena)
+    {
         let spill = *spill_of.entry(transfer.piece).or_insert_with(|| {
             spills.push(Slot {
                 bytes: pieces[transfer.piece].bytes(),
@@ -46,7 +48,7 @@ pub(super) fn traffic(layout: &Layout) -> Traffic {
             Transfer {
                 is_fetch: transfer.is_fetch,
                 region: Region { buffer, offset, bytes: span.end - span.start },
-                home: home(transfer.piece),
+                storage: storage(transfer.piece),
                 offset: spill.map_or(span.start, |&spill| placement.addresses[spill].1),
                 piece: transfer.piece,
             }

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use rustc_hash::FxHashMap;
 
-use super::program::Home;
+use super::program::Storage;
 use super::{Command, Plan, Purpose, Transfer};
 use crate::graph::Limits;
 use crate::graph::kernel::{Addressing, Bounds, KernelKind, Launch, RESULT, Region};
@@ -19,8 +19,8 @@ pub(super) fn verify(plan: &Plan, limits: &Limits) -> Result<(), String> {
     let mut memory =
         Memory { plan, tenants: BTreeMap::new(), in_flight: FxHashMap::default(), checked: false };
     for (piece, contents) in plan.contents.iter().enumerate() {
-        if matches!(contents.home, Home::Source(_)) {
-            memory.put(memory.home_of(piece), Some(Tenant { piece, writes: 0, replaces: None }));
+        if matches!(contents.storage, Storage::Source(_)) {
+            memory.put(memory.storage_of(piece), Some(Tenant { piece, writes: 0, replaces: None }));
         }
     }
     for (position, &command) in plan.commands.iter().enumerate() {
@@ -83,7 +83,7 @@ fn arena_is_as_stated(plan: &Plan, limits: &Limits) -> Verdict {
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Space {
     Buffer(usize),
-    Tier(Home),
+    Tier(Storage),
 }
 
 #[derive(Clone, Copy)]
@@ -105,8 +105,11 @@ impl Span {
     /// Where a transfer reads, and where it writes.
     fn ends_of(transfer: &Transfer) -> [Self; 2] {
         let (start, device) = (transfer.offset, Self::of(transfer.region));
-        let tier =
-            Self { space: Space::Tier(transfer.home), start, end: start + transfer.region.bytes };
+        let tier = Self {
+            space: Space::Tier(transfer.storage),
+            start,
+            end: start + transfer.region.bytes,
+        };
         if transfer.is_fetch { [tier, device] } else { [device, tier] }
     }
 
@@ -134,14 +137,14 @@ struct Memory<'a> {
 }
 
 impl Memory<'_> {
-    fn home_of(&self, piece: usize) -> Span {
+    fn storage_of(&self, piece: usize) -> Span {
         let contents = &self.plan.contents[piece];
         match contents.page {
             Some(buffer) => {
                 Span::of(Region { buffer, offset: 0, bytes: self.plan.buffers[buffer] })
             }
             None => Span {
-                space: Space::Tier(contents.home.before_update()),
+                space: Space::Tier(contents.storage.before_update()),
                 start: contents.bytes.start,
                 end: contents.bytes.end,
             },
@@ -221,8 +224,8 @@ impl Memory<'_> {
     fn write(&mut self, launch: &Launch, purpose: &Purpose, result: usize) -> Verdict {
         let (target, written) = (Span::of(launch.bindings[result]), purpose.pieces[result]);
         let before = self.tenant(target);
-        let updates =
-            written.is_some_and(|piece| matches!(self.plan.contents[piece].home, Home::Updated(_)));
+        let updates = written
+            .is_some_and(|piece| matches!(self.plan.contents[piece].storage, Storage::Updated(_)));
         ensure(self.checked || !updates, "updates a value before the checks are read")?;
         self.may_write(target)?;
         let tenant = match before {
@@ -248,7 +251,7 @@ impl Memory<'_> {
         inside_buffer(self.plan, &transfer.region)?;
         let spill_end = transfer.offset + transfer.region.bytes;
         ensure(
-            transfer.home != Home::Arena || spill_end <= self.plan.spill_bytes,
+            transfer.storage != Storage::Arena || spill_end <= self.plan.spill_bytes,
             "spills outside the tier",
         )?;
         let carried = self.tenant(from).filter(|tenant| tenant.piece == transfer.piece);
@@ -276,8 +279,8 @@ impl Memory<'_> {
 
     fn unfinished_results(&self) -> impl Iterator<Item = usize> {
         (0..self.plan.contents.len()).filter(|&piece| {
-            matches!(self.plan.contents[piece].home, Home::Updated(_) | Home::Output(_))
-                && !self.holds_whole(self.home_of(piece), piece)
+            matches!(self.plan.contents[piece].storage, Storage::Updated(_) | Storage::Output(_))
+                && !self.holds_whole(self.storage_of(piece), piece)
         })
     }
 

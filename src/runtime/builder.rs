@@ -4,11 +4,11 @@ use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 
 use super::Device;
-use super::census::NodeList;
 use super::device::{Counts, Shared};
-use super::engine::Engine;
-use super::registry::Registry;
-use super::turns::Turns;
+use super::execute::async_lock::AsyncLock;
+use super::execute::engine::Engine;
+use super::lazy::node_list::NodeList;
+use super::storage::registry::Registry;
 use crate::device::{self, Backend, DeviceKind, Ledger, Offload, Settings, Tier};
 use crate::graph::{Limits, Profile};
 use crate::{Bytes, Result};
@@ -173,7 +173,7 @@ impl DeviceBuilder {
             description,
             initial_budget: ledger.budget(),
             ledger,
-            engine: Turns::new(Engine::new(backend)),
+            engine: AsyncLock::new(Engine::new(backend)),
             plans: Mutex::default(),
             tier,
             offload,

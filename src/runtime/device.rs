@@ -4,12 +4,12 @@ use std::fmt;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, Weak};
 
-use super::census::NodeList;
-use super::engine::Engine;
-use super::planning::PlanCaches;
-use super::recording::Log;
-use super::registry::Registry;
-use super::turns::Turns;
+use super::execute::async_lock::AsyncLock;
+use super::execute::engine::Engine;
+use super::lazy::node_list::NodeList;
+use super::planning::plans::PlanCaches;
+use super::storage::registry::Registry;
+use super::usage::recording::Log;
 use super::{DeviceBuilder, Value};
 use crate::device::{Buffer, Description, DeviceKind, Ledger, Offload, Tier};
 use crate::graph::{Limits, Profile};
@@ -37,7 +37,7 @@ pub(super) struct Shared {
     /// The ledger's own budget is lower once the driver has run short.
     pub initial_budget: u64,
     /// Held for a whole run, across its awaits.
-    pub engine: Turns<Engine>,
+    pub engine: AsyncLock<Engine>,
     pub plans: Mutex<PlanCaches>,
     pub tier: Option<Tier>,
     pub offload: Offload,

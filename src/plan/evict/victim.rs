@@ -3,7 +3,7 @@
 use std::cmp::Reverse;
 
 use super::Walk;
-use crate::plan::program::Home;
+use crate::plan::program::Storage;
 use crate::plan::split::PieceId;
 
 /// How many missing ancestors are priced before a piece is taken to be as dear as the whole step.
@@ -65,8 +65,8 @@ impl Walk<'_> {
     ) -> Option<(f64, Way)> {
         let (bytes, in_tier) = (self.bytes(piece), self.pieces[piece].in_tier);
         // In the tier, half an update would overwrite what its other half has yet to read.
-        let home = self.program.values[self.lineage.tiling.pieces[piece].value].home;
-        if self.pieces[piece].unwritten > 0 && matches!(home, Home::Updated(_)) {
+        let storage = self.program.values[self.lineage.tiling.pieces[piece].value].storage;
+        if self.pieces[piece].unwritten > 0 && matches!(storage, Storage::Updated(_)) {
             return None;
         }
         let offload = self.tier.map(|tier| {

@@ -9,7 +9,7 @@ use crate::graph::kernel::KernelKind;
 use crate::graph::{Custom, Graph, Limits, NodeId, Op, WORD};
 use crate::plan::Reason;
 use crate::plan::call::Call;
-use crate::plan::program::{Access, Home, Operation, Program, Value, ValueId};
+use crate::plan::program::{Access, Operation, Program, Storage, Value, ValueId};
 use crate::{Bytes, Error, ErrorKind, Result};
 
 /// Numbers the calls, each of which may have several outputs.
@@ -100,20 +100,20 @@ pub(super) fn keep_rows_whole(program: &mut Program, limits: &Limits) {
 
 /// Makes a value's grain a multiple of `width`, if it can be.
 fn coarsen(program: &mut Program, id: ValueId, width: usize, limits: &Limits) -> bool {
-    let Value { grain: old, home, reason, ref shape, .. } = program.values[id];
+    let Value { grain: old, storage, reason, ref shape, .. } = program.values[id];
     let mut multiples = (old.max(width)..=limits.binding_elements()).step_by(old.max(width));
     let Some(grain) = multiples.find(|grain| grain.is_multiple_of(old.min(width))) else {
         return false;
     };
-    match home {
-        Home::Arena if reason == Reason::Custom => return grain == old,
-        Home::Arena => program.values[id].grain = grain,
+    match storage {
+        Storage::Arena if reason == Reason::Custom => return grain == old,
+        Storage::Arena => program.values[id].grain = grain,
         _ if limits.pages(shape).iter().any(|cut| !cut.is_multiple_of(grain)) => return false,
         _ => {
             // An update has to be cut like what it overwrites.
             let versions = program.values.iter_mut();
             let versions =
-                versions.filter(|value| value.home.before_update() == home.before_update());
+                versions.filter(|value| value.storage.before_update() == storage.before_update());
             versions.for_each(|value| value.grain = grain);
         }
     }
@@ -124,7 +124,7 @@ fn add_copy(program: &mut Program, id: ValueId, grain: usize) -> ValueId {
     let original = program.values[id].clone();
     let (len, dtype) = (original.len(), original.dtype);
     let copy = program.add_value(Value {
-        home: Home::Arena,
+        storage: Storage::Arena,
         reason: Reason::Joined,
         hint: None,
         transient: false,

@@ -11,7 +11,7 @@ use std::sync::Arc;
 
 pub(crate) use credit::{Credit, Fused};
 
-use super::program::{Home, Operation, Program, Value, ValueId};
+use super::program::{Operation, Program, Storage, Value, ValueId};
 use super::simplify::Simplified;
 use super::{Failure, Reason};
 use crate::graph::kernel::KernelKind;
@@ -60,9 +60,9 @@ pub(super) fn fuse(simplified: &Simplified, profile: &Profile) -> Result<Program
     let mut program = Program { check_reasons, first_backward, ..Program::default() };
     let mut value_of: Vec<ValueId> = vec![ValueId::MAX; graph.nodes.len()];
     for (id, node) in graph.nodes.iter().enumerate() {
-        let home = match node.op {
-            Op::Source(source) => Home::Source(source),
-            _ if needed[id] => Home::Arena,
+        let storage = match node.op {
+            Op::Source(source) => Storage::Source(source),
+            _ if needed[id] => Storage::Arena,
             _ => continue,
         };
         // Padding that was stored in place of its windows is as short-lived as they would have been.
@@ -71,7 +71,7 @@ pub(super) fn fuse(simplified: &Simplified, profile: &Profile) -> Result<Program
         value_of[id] = program.add_value(Value {
             shape: node.shape.to_vec(),
             dtype: node.dtype,
-            home,
+            storage,
             transient: profile.optimize && is_transient,
             hint: simplified.hints.get(&id).copied(),
             streamed: false,
@@ -94,8 +94,8 @@ pub(super) fn fuse(simplified: &Simplified, profile: &Profile) -> Result<Program
 
     let first_check = graph.outputs.len() - simplified.checks.len();
     for root in roots {
-        let value = give_home(&mut program, value_of[root.node], root.home, root.shape);
-        if matches!(root.home, Home::Output(output) if output >= first_check) {
+        let value = give_storage(&mut program, value_of[root.node], root.storage, root.shape);
+        if matches!(root.storage, Storage::Output(output) if output >= first_check) {
             program.values[value].reason = Reason::Check;
             program.checks.push(value);
         }
@@ -118,33 +118,33 @@ fn dwarfs_its_inputs(program: &Program, nest: &Operation) -> bool {
 /// A value that outlives the step.
 struct Root<'a> {
     node: NodeId,
-    home: Home,
+    storage: Storage,
     shape: &'a [usize],
 }
 
 fn roots(graph: &Graph) -> Vec<Root<'_>> {
     let updates = graph.updates.iter().map(|update| match graph.nodes[update.target].op {
-        Op::Source(source) => (update.value, Home::Updated(source)),
+        Op::Source(source) => (update.value, Storage::Updated(source)),
         _ => unreachable!("the target of an update is a source"),
     });
-    let outputs = graph.outputs.iter().enumerate().map(|(n, &id)| (id, Home::Output(n)));
+    let outputs = graph.outputs.iter().enumerate().map(|(n, &id)| (id, Storage::Output(n)));
     (updates.chain(outputs))
-        .map(|(id, home)| {
-            // A reshape has its input's bytes, so the input can be written straight to the home.
+        .map(|(id, storage)| {
+            // A reshape has its input's bytes, so the input can be written straight to the storage.
             let node = &graph.nodes[id];
             let stored = if node.op == Op::Reshape { node.inputs[0] } else { id };
-            Root { node: stored, home, shape: &node.shape }
+            Root { node: stored, storage, shape: &node.shape }
         })
         .collect()
 }
 
-/// Moves a temporary into `home`, or copies a value that lives elsewhere already.
-fn give_home(program: &mut Program, id: ValueId, home: Home, shape: &[usize]) -> ValueId {
+/// Moves a temporary into `storage`, or copies a value that lives elsewhere already.
+fn give_storage(program: &mut Program, id: ValueId, storage: Storage, shape: &[usize]) -> ValueId {
     // Only a temporary lets a tiling widen a 16-bit product, or cut where a custom operator's rows end.
     let Value { reason, dtype, .. } = program.values[id];
     let is_movable = reason != Reason::Custom && !(reason == Reason::Product && dtype.is_narrow());
-    let housed = Value {
-        home,
+    let persistent = Value {
+        storage,
         hint: None,
         transient: false,
         shape: shape.to_vec(),
@@ -153,11 +153,11 @@ fn give_home(program: &mut Program, id: ValueId, home: Home, shape: &[usize]) ->
     };
 
     if program.is_temporary(id) && is_movable {
-        program.values[id] = housed;
+        program.values[id] = persistent;
         return id;
     }
-    let len = housed.len();
-    let copy = program.add_value(housed);
+    let len = persistent.len();
+    let copy = program.add_value(persistent);
     if len > 0 {
         program.operations.push(Operation::copy(id, copy, len, dtype));
     }

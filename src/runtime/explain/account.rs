@@ -5,9 +5,9 @@ use std::sync::Arc;
 use rustc_hash::FxHashSet;
 
 use crate::graph::{DType, Graph};
-use crate::plan::{self, Command, Fused, Home, Reason};
-use crate::runtime::admission::Accepted;
-use crate::runtime::capture::Capture;
+use crate::plan::{self, Command, Fused, Reason, Storage};
+use crate::runtime::lazy::capture::Capture;
+use crate::runtime::planning::admission::Accepted;
 use crate::runtime::{Device, Label, Origin};
 
 /// The name of all the arithmetic that tests a line's indices or its condition.
@@ -57,7 +57,7 @@ impl Account {
             reserved_bytes: value.resident_bytes(),
         });
         let arriving = (capture.values().enumerate())
-            .filter(|&(n, value)| value.is_new_input() && !plan.is_streamed(Home::Source(n)));
+            .filter(|&(n, value)| value.is_new_input() && !plan.is_streamed(Storage::Source(n)));
         let staging_bytes = device.shared.description.staging_bytes;
         Self {
             graph: capture.graph.clone(),

@@ -28,13 +28,13 @@ fn cures(plan: &Plan, offload: Offload) -> Vec<String> {
     let bytes_of = |role: Role| -> u64 {
         holders.iter().filter(|holder| holder.role == Some(role)).map(|holder| holder.bytes).sum()
     };
-    let housed: u64 = account.plan.buffers[account.plan.arena_buffers..].iter().sum();
+    let persistent: u64 = account.plan.buffers[account.plan.arena_buffers..].iter().sum();
     let unused: u64 = account.bystanders.iter().map(|other| other.reserved_bytes).sum();
     let passing = bytes_of(Role::Activation) + bytes_of(Role::Gradient) + bytes_of(Role::Input);
     let is_pinned = account.graph.hints.iter().any(|&(_, hint)| hint == Hint::Keep);
     let cures = [
         (
-            if offload == Offload::None { housed + unused } else { 0 },
+            if offload == Offload::None { persistent + unused } else { 0 },
             "offload, which is off: tensors that outlive the step take",
         ),
         (unused, "dropping the tensors that this step does not use, which take"),

@@ -9,7 +9,7 @@ use super::Account;
 use super::tracer::{Rows, Tracer, push};
 use crate::graph::kernel::{RESULT, Region};
 use crate::graph::{DType, WORD};
-use crate::plan::{Command, Home};
+use crate::plan::{Command, Storage};
 use crate::runtime::Label;
 use crate::trace::{
     Arrival, Buffer, Departure, Event, EventKind, Phase, Purpose, Role, Segment, Trace, Use,
@@ -22,8 +22,8 @@ pub(super) struct Replay<'a> {
     moments: Range<usize>,
     /// The segment of the plan's first buffer. The others follow.
     first_segment: usize,
-    /// The segment of each home in the tier.
-    extents: FxHashMap<Home, usize>,
+    /// The segment of each value in the tier.
+    extents: FxHashMap<Storage, usize>,
     /// For each piece, its latest buffer on the device, and its buffer in the tier.
     on_device: Vec<Option<usize>>,
     in_tier: Vec<Option<usize>>,
@@ -63,7 +63,7 @@ impl<'a> Replay<'a> {
     /// `nanoseconds` has the time of each launch, or is empty.
     pub fn run(mut self, nanoseconds: &[u64]) {
         self.add_segments();
-        self.add_homes();
+        self.add_persistent();
         for &command in &self.account.plan.commands {
             match command {
                 Command::Launch(id) => self.launch(id, nanoseconds.get(id).copied()),
@@ -91,27 +91,27 @@ impl<'a> Replay<'a> {
             self.add_segment(if is_arena { Purpose::Arena } else { Purpose::Home }, bytes);
         }
         let streamed = (plan.values.iter())
-            .filter(|value| value.streamed && !matches!(value.home, Home::Updated(_)))
-            .map(|value| (value.home, value.dtype.bytes_of(&value.shape)));
-        let spill = (plan.spill_bytes > 0).then_some((Home::Arena, plan.spill_bytes));
-        for (home, bytes) in streamed.chain(spill) {
+            .filter(|value| value.streamed && !matches!(value.storage, Storage::Updated(_)))
+            .map(|value| (value.storage, value.dtype.bytes_of(&value.shape)));
+        let spill = (plan.spill_bytes > 0).then_some((Storage::Arena, plan.spill_bytes));
+        for (storage, bytes) in streamed.chain(spill) {
             let segment = self.add_segment(Purpose::Tier, bytes);
-            self.extents.insert(home, segment);
+            self.extents.insert(storage, segment);
         }
     }
 
     /// Adds the buffers that last for the whole step. An update has those of what it overwrites.
-    fn add_homes(&mut self) {
+    fn add_persistent(&mut self) {
         let mut known = FxHashMap::default();
         for (piece, contents) in self.account.plan.contents.iter().enumerate() {
-            let home = contents.home.before_update();
+            let storage = contents.storage.before_update();
             let (segment, offset) = match contents.page {
-                _ if home == Home::Arena => continue,
+                _ if storage == Storage::Arena => continue,
                 Some(page) => (self.first_segment + page, 0),
-                None => (self.extents[&home], contents.bytes.start),
+                None => (self.extents[&storage], contents.bytes.start),
             };
             let buffer = *known.entry((segment, offset)).or_insert_with(|| {
-                let is_source = matches!(home, Home::Source(_));
+                let is_source = matches!(storage, Storage::Source(_));
                 let arrival = if is_source { Arrival::Existing } else { Arrival::Computed };
                 let Range { start, end } = self.moments;
                 let buffer = self.buffer(piece, segment, offset, arrival);
@@ -230,11 +230,11 @@ impl<'a> Replay<'a> {
             self.arrive(piece, transfer.region, Arrival::Moved);
         } else if self.in_tier[piece].is_none() {
             let spill =
-                self.buffer(piece, self.extents[&Home::Arena], transfer.offset, Arrival::Moved);
+                self.buffer(piece, self.extents[&Storage::Arena], transfer.offset, Arrival::Moved);
             self.in_tier[piece] = Some(push(&mut self.trace().buffers, spill));
         }
         let buffer = self.on_device[piece];
-        if let Some(buffer) = buffer.filter(|_| transfer.home != Home::Arena) {
+        if let Some(buffer) = buffer.filter(|_| transfer.storage != Storage::Arena) {
             self.trace().buffers[buffer].departure = Departure::Offloaded;
         }
         let event = Event {

@@ -5,7 +5,7 @@ use rustc_hash::FxHashMap;
 use super::replay::Replay;
 use super::{Account, Measurement};
 use crate::graph::{DType, NodeId};
-use crate::plan::{Home, Reason};
+use crate::plan::{Reason, Storage};
 use crate::runtime::{Label, Origin};
 use crate::trace::{
     Arrival, Buffer, Departure, Kernel, Operator, Phase, Purpose, Role, Segment, Site, Source,
@@ -58,10 +58,10 @@ impl Tracer {
         if account.staging_bytes > 0 {
             add_segment(Purpose::Staging, account.staging_bytes);
         }
-        let homes: Vec<usize> = (account.bystanders.iter())
+        let persistent: Vec<usize> = (account.bystanders.iter())
             .map(|bystander| add_segment(Purpose::Home, bystander.reserved_bytes))
             .collect();
-        for (bystander, segment) in account.bystanders.iter().zip(homes) {
+        for (bystander, segment) in account.bystanders.iter().zip(persistent) {
             let (label, dtype, shape) = (&bystander.label, bystander.dtype, &bystander.shape);
             self.trace.buffers.push(Buffer {
                 value: self.trace.values.len(),
@@ -109,15 +109,15 @@ impl Tracer {
         let mut sources = FxHashMap::default();
         let mut values = Vec::new();
         for value in &plan.values {
-            let label = match value.home {
-                Home::Source(n) | Home::Updated(n) => {
+            let label = match value.storage {
+                Storage::Source(n) | Storage::Updated(n) => {
                     let (label, reason) = (&account.sources[n], Reason::Source.text());
                     let add = || self.add_value(label, value.dtype, &value.shape, reason);
                     values.push(*sources.entry(n).or_insert_with(add));
                     continue;
                 }
-                Home::Output(n) if n < account.outputs.len() => account.outputs[n].clone(),
-                Home::Output(_) | Home::Arena => {
+                Storage::Output(n) if n < account.outputs.len() => account.outputs[n].clone(),
+                Storage::Output(_) | Storage::Arena => {
                     let role = match (value.reason, phase_of(value.origin)) {
                         (Reason::Check | Reason::Partial | Reason::Joined, _)
                         | (_, Phase::Update) => Role::Scratch,
@@ -133,7 +133,7 @@ impl Tracer {
         let mut kernels = Vec::new();
         for (number, (result, _)) in plan.operations.iter().enumerate() {
             let result = &plan.values[*result];
-            let is_update = matches!(result.home, Home::Updated(_));
+            let is_update = matches!(result.storage, Storage::Updated(_));
             let phase = if is_update { Phase::Update } else { phase_of(result.origin) };
             kernels.push((self.add_kernel(account, number), phase));
         }

@@ -1,0 +1,247 @@
+//! The executor: runs a plan's commands, and commits its results.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use super::engine::Executor;
+use crate::device::{Batch, Transfer, inside_run};
+use crate::plan::{CHECK_PASSED, Check, Command, Plan};
+use crate::runtime::explain::{Account, Measurement};
+use crate::runtime::lazy::capture::Capture;
+use crate::runtime::planning::backoff::Backoff;
+use crate::runtime::storage::prepare::Bindings;
+use crate::runtime::{Device, Handle, Origin, Request, Residence, Value};
+use crate::{Error, ErrorKind, Result};
+
+/// The values that a request made, in the order of its outputs and of its updates.
+pub(crate) struct Outcome {
+    pub outputs: Vec<Arc<Value>>,
+    pub updated: Vec<Arc<Value>>,
+}
+
+impl Device {
+    /// Evaluates a tensor if need be, and hands its bytes to `sink` a part at a time.
+    pub(crate) async fn read(
+        &self,
+        tensor: &Handle,
+        origin: Origin,
+        mut sink: impl FnMut(&[u8]) -> Result<()>,
+    ) -> Result<()> {
+        let mut executor = self.executor().await?;
+        let value = executor.evaluate(tensor, &origin).await?;
+        executor.read_value(&value, |part| inside_run(|| sink(part))).await
+    }
+}
+
+impl Executor<'_> {
+    /// A tensor's value, which can be read while this executor is held.
+    pub(in crate::runtime) async fn evaluate(
+        &mut self,
+        tensor: &Handle,
+        origin: &Origin,
+    ) -> Result<Arc<Value>> {
+        let Some(value) = tensor.value() else {
+            let request = Request::outputs(vec![tensor.clone()], origin.clone());
+            let value = self.run(&request).await?.outputs.remove(0);
+            tensor.remember(value.clone());
+            return Ok(value);
+        };
+        value.ensure_intact(&tensor.origin)?;
+        let mut backoff = Backoff::new(self.device);
+        while let Err(error) = self.initialise(vec![value.clone()], origin).await {
+            self.retry(&mut backoff, error).await?;
+        }
+        backoff.succeed();
+        Ok(value)
+    }
+
+    pub async fn run(&mut self, request: &Request) -> Result<Outcome> {
+        let mut backoff = Backoff::new(self.device);
+        let outcome = loop {
+            match self.attempt(request).await {
+                Ok(outcome) => break outcome,
+                Err(error) => self.retry(&mut backoff, error).await?,
+            }
+        };
+        backoff.succeed();
+        Ok(outcome)
+    }
+
+    async fn attempt(&mut self, request: &Request) -> Result<Outcome> {
+        let capture = Capture::new(request)?;
+        let due = self.device.due_for_initialisation(&capture);
+        if !due.is_empty() {
+            // A step that is refused must not have changed anything.
+            self.device.report(&capture, &request.origin)?;
+            self.initialise(due, &request.origin).await?;
+        }
+        self.execute(&capture, &request.origin).await
+    }
+
+    async fn execute(&mut self, capture: &Capture, origin: &Origin) -> Result<Outcome> {
+        let accepted = self.device.accept(capture, origin)?;
+        let account = self
+            .device
+            .is_recording()
+            .then(|| Account::new(self.device, capture, &accepted, origin));
+        let plan = &accepted.planned.plan;
+        let new_inputs: Vec<bool> = capture.values().map(|value| value.is_new_input()).collect();
+        self.engine.interrupted = true;
+        self.make_room(capture, plan, &accepted.evicted).await?;
+        // Kernels take the driver's memory too, and the most of that is free now.
+        let kernels = self.compile(&accepted.planned).await?;
+        let bindings = self.bind(capture, plan, &new_inputs).await?;
+
+        let reserved_bytes = self.device.note_use();
+        let tables = Batch {
+            is_timed: account.is_some(),
+            launches: &[],
+            kernels,
+            buffers: &bindings.buffers,
+            arguments: &capture.arguments,
+        };
+        let updated = self.issue(plan, tables, &bindings, capture, origin).await;
+        let updated = self.noting_shortage(updated, 0)?;
+        (self.engine.interrupted, self.is_updating) = (false, false);
+        if let Some(account) = account {
+            let nanoseconds = self.engine.backend.take_times();
+            self.device.add_to_recordings(account, Measurement { reserved_bytes, nanoseconds });
+        }
+        for update in &capture.graph.updates {
+            capture.target(update).move_to(Residence::Overwritten(origin.clone()));
+        }
+        Ok(Outcome { outputs: bindings.outputs, updated })
+    }
+
+    /// Gives the plan's commands to the device, and returns the successors of the updated values.
+    async fn issue(
+        &mut self,
+        plan: &Plan,
+        tables: Batch<'_>,
+        bindings: &Bindings,
+        capture: &Capture,
+        origin: &Origin,
+    ) -> Result<Vec<Arc<Value>>> {
+        let mut updated = Vec::new();
+        for commands in plan
+            .commands
+            .chunk_by(|a, b| matches!((a, b), (Command::Launch(_), Command::Launch(_))))
+        {
+            match commands[0] {
+                Command::Launch(first) => {
+                    let launches = &plan.launches[first..][..commands.len()];
+                    self.submit(Batch { launches, ..tables }).await?;
+                }
+                Command::Start(id) => self.start_transfer(id, transfer(plan, id, bindings)).await?,
+                Command::Wait(id) => self.engine.backend.finish_transfer(id).await?,
+                Command::Check => {
+                    self.read_checks(plan, bindings, capture).await?;
+                    updated = self.poison_targets(capture, origin);
+                    self.is_updating = !updated.is_empty();
+                }
+            }
+        }
+        self.engine.backend.end_step().await?;
+        Ok(updated)
+    }
+
+    /// Gives each updated value's memory to its successor. Poisoning it now means that an error, a
+    /// panic or a dropped future all leave the truth.
+    fn poison_targets(&self, capture: &Capture, origin: &Origin) -> Vec<Arc<Value>> {
+        let succeed = |target: &Arc<Value>| {
+            let residence = match target.residence() {
+                Residence::Pages(pages, _stale_copy) => Residence::Pages(pages, None),
+                other => other,
+            };
+            target.move_to(Residence::Poisoned(origin.clone()));
+            self.device.register(Value::new(
+                &target.shape,
+                target.dtype,
+                target.label.clone(),
+                residence,
+            ))
+        };
+        capture.graph.updates.iter().map(|update| succeed(capture.target(update))).collect()
+    }
+
+    /// Computes the initial values among `values`, after any that those are made from.
+    async fn initialise(&mut self, values: Vec<Arc<Value>>, origin: &Origin) -> Result<()> {
+        let mut pending = vec![values];
+        while let Some(values) = pending.pop() {
+            let Some((values, request)) = Request::initialising(values.iter(), origin) else {
+                continue;
+            };
+            let capture = Capture::new(&request)?;
+            if Request::initialising(capture.values(), origin).is_some() {
+                pending.extend([values, capture.values().cloned().collect()]);
+                continue;
+            }
+            for (value, computed) in
+                values.into_iter().zip(self.execute(&capture, origin).await?.outputs)
+            {
+                value.move_to(computed.residence());
+                self.device.register(value);
+            }
+        }
+        Ok(())
+    }
+
+    /// Submits launches in batches that stay under the device's limit on work.
+    async fn submit(&mut self, batch: Batch<'_>) -> Result<()> {
+        let mut rest = batch.launches;
+        while !rest.is_empty() {
+            let mut work = 0u64;
+            let within_limit = rest.iter().take_while(|launch| {
+                work = work.saturating_add(launch.work);
+                work <= self.device.limits().work
+            });
+            let launches;
+            (launches, rest) = rest.split_at(within_limit.count().max(1));
+            self.engine.backend.submit(Batch { launches, ..batch }).await?;
+            self.device.shared.counts.submissions.fetch_add(1, Relaxed);
+        }
+        Ok(())
+    }
+
+    async fn read_checks(
+        &mut self,
+        plan: &Plan,
+        bindings: &Bindings,
+        capture: &Capture,
+    ) -> Result<()> {
+        let verdicts = &bindings.buffers[bindings.buffers.len() - plan.checks.len()..];
+        for (check, verdict) in plan.checks.iter().zip(verdicts) {
+            let mut word = [0; 4];
+            self.engine.backend.read(verdict, 0, &mut word).await?;
+            match check {
+                _ if word == CHECK_PASSED.to_le_bytes() => {}
+                Check::Index { origin, axis_length } => {
+                    let (index, line) = (i32::from_le_bytes(word), &capture.origins[*origin]);
+                    let message = format!(
+                        "index {index} is out of range for an axis of length {axis_length}, at {line}"
+                    );
+                    return Err(Error::new(ErrorKind::IndexOutOfRange, message));
+                }
+                Check::Condition { origin, message } => {
+                    return Err(Error::new(
+                        ErrorKind::ConditionFailed,
+                        format!("{message}, at {}", capture.origins[*origin]),
+                    ));
+                }
+            }
+        }
+        Ok(())
+    }
+}
+
+fn transfer(plan: &Plan, id: usize, bindings: &Bindings) -> Transfer {
+    let planned = &plan.transfers[id];
+    Transfer {
+        is_fetch: planned.is_fetch,
+        buffer: bindings.buffers[planned.region.buffer].clone(),
+        extent: bindings.extent(planned.storage).clone(),
+        buffer_offset: planned.region.offset,
+        extent_offset: planned.offset,
+        bytes: planned.region.bytes,
+    }
+}

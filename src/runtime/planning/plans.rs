@@ -1,0 +1,172 @@
+//! Finds the plan for a captured graph in a given room, and keeps it for the next time.
+
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, OnceLock};
+
+use rustc_hash::FxHashSet;
+
+use super::backoff::Backoff;
+use crate::device::{Compiled, DeviceKind};
+use crate::graph::{Graph, Op, Profile};
+use crate::plan::{self, Failure};
+use crate::runtime::cache::Cache;
+use crate::runtime::explain::Account;
+use crate::runtime::lazy::capture::Capture;
+use crate::runtime::{Device, Origin, Plan, Request, Residence, Value};
+use crate::{Error, ErrorKind, Result, lock};
+
+/// How many launches and nodes the plans of one cache usually have at most: tens of megabytes.
+const PLAN_CACHE_WEIGHT: usize = 1 << 17;
+
+/// Even a tiny plan weighs this much, which bounds their number.
+const LEAST_PLAN_WEIGHT: usize = 1 << 9;
+
+/// Which of the values that a step does not use may leave the device for it.
+#[derive(Clone, Copy)]
+pub(in crate::runtime) enum Leaving {
+    Any,
+    /// Those that a nearly full tier can still take.
+    Some,
+    None,
+}
+
+/// One for each [`Leaving`], because a step beside a nearly full tier tries them all every time.
+pub(in crate::runtime) struct PlanCaches([Cache<Graph, Arc<Planned>>; 3]);
+
+impl Default for PlanCaches {
+    fn default() -> Self {
+        Self(std::array::from_fn(|_| Cache::new(PLAN_CACHE_WEIGHT)))
+    }
+}
+
+/// What a plan may take.
+#[derive(Clone, Copy)]
+pub(in crate::runtime) struct Room {
+    pub device_bytes: u64,
+    pub tier_bytes: u64,
+}
+
+pub(in crate::runtime) struct Planned {
+    pub plan: Arc<plan::Plan>,
+    /// The room that it was made for.
+    room: Room,
+    pub kernels: OnceLock<Vec<Compiled>>,
+}
+
+impl Planned {
+    /// A few bytes more or less, as when a loop keeps its losses, are no reason to plan again.
+    fn suits(&self, room: Room) -> bool {
+        let is_near = |now: u64, then: u64| now <= then.saturating_add(then / 64);
+        let about_as_much = is_near(room.device_bytes, self.room.device_bytes)
+            && is_near(room.tier_bytes, self.room.tier_bytes);
+        self.plan.bytes() <= room.device_bytes
+            && self.plan.tier_bytes <= room.tier_bytes
+            && (self.plan.unconstrained || about_as_much)
+    }
+}
+
+impl Device {
+    /// Plans a request without running any of it.
+    pub(crate) fn dry_run(&self, request: &Request) -> Result<Plan> {
+        // During another thread's step, values are poisoned or on the move.
+        let _executor = self.blocking_executor().transpose()?;
+        let (capture, mut backoff) = (Capture::new(request)?, Backoff::new(self));
+        loop {
+            match self.report(&capture, &request.origin) {
+                Ok(plan) => return Ok(plan),
+                Err(error) => backoff.raise(error)?,
+            }
+        }
+    }
+
+    /// The plan of a step, together with that which computes its initial values first.
+    pub(in crate::runtime) fn report(&self, capture: &Capture, origin: &Origin) -> Result<Plan> {
+        let report = |capture: &Capture| {
+            self.accept(capture, origin)
+                .map(|accepted| Plan::new(self, Account::new(self, capture, &accepted, origin)))
+        };
+        let Some((_, prologue)) =
+            Request::initialising(self.due_for_initialisation(capture).iter(), origin)
+        else {
+            return report(capture);
+        };
+        match (report(capture), report(&Capture::new(&prologue)?)) {
+            (Ok(step), Ok(prologue)) => Ok(step.after(prologue)),
+            (Err(step), Err(prologue)) if prologue.fits_in_bytes() > step.fits_in_bytes() => {
+                Err(prologue)
+            }
+            (Err(error), _) | (_, Err(error)) => Err(error),
+        }
+    }
+
+    /// The initial values that a step uses, and those made from a value that it would overwrite.
+    pub(in crate::runtime) fn due_for_initialisation(&self, capture: &Capture) -> Vec<Arc<Value>> {
+        let targets = capture.graph.updates.iter().map(|update| capture.target(update));
+        let mut seen = FxHashSet::default();
+        (capture.values().cloned().chain(targets.flat_map(|target| target.copies())))
+            .filter(|value| {
+                matches!(value.residence(), Residence::Unevaluated(_))
+                    && seen.insert(Arc::as_ptr(value))
+            })
+            .collect()
+    }
+
+    fn ensure_kernels_exist(&self, capture: &Capture) -> Result<()> {
+        for (node, line) in capture.graph.nodes.iter().zip(&capture.origins) {
+            let Op::Custom { definition, .. } = &node.op else { continue };
+            let (exists, kernel) = match self.kind() {
+                DeviceKind::Cpu => (definition.cpu.is_some(), "CPU function"),
+                DeviceKind::Wgpu => (definition.wgsl.is_some(), "WGSL kernel"),
+                DeviceKind::Cuda => (definition.cuda.is_some(), "CUDA kernel"),
+            };
+            if !exists {
+                let message = format!(
+                    "the custom operator `{}`, called at {line}, has no {kernel} to run on {self}",
+                    definition.name
+                );
+                return Err(Error::new(ErrorKind::Unavailable, message));
+            }
+        }
+        Ok(())
+    }
+
+    /// The plan for this much room, or the smallest if there is none.
+    pub(in crate::runtime) fn planned(
+        &self,
+        capture: &Capture,
+        leaving: Leaving,
+        room: Room,
+    ) -> Result<Arc<Planned>> {
+        let (shared, cache) = (&self.shared, leaving as usize);
+        if let Some(planned) =
+            lock(&shared.plans).0[cache].get(&capture.graph).filter(|planned| planned.suits(room))
+        {
+            return Ok(planned);
+        }
+        self.ensure_kernels_exist(capture)?;
+        shared.counts.plans.fetch_add(1, Relaxed);
+        let profile = Profile { tier_bytes: room.tier_bytes, ..shared.profile };
+        let plan =
+            plan::plan(&capture.graph, &profile, room.device_bytes).map_err(
+                |failure| match failure {
+                    Failure::Other(error) => error,
+                    Failure::Stored { origin, reason } => {
+                        let (node, line) = (&capture.graph.nodes[origin], &capture.origins[origin]);
+                        let message = format!(
+                            "the {}{:?} tensor made at {line} is never to be stored, but {}",
+                            node.dtype,
+                            node.shape,
+                            reason.text()
+                        );
+                        Error::new(ErrorKind::WouldStore, message)
+                    }
+                },
+            )?;
+        let weight = (plan.commands.len() + capture.graph.nodes.len()).max(LEAST_PLAN_WEIGHT);
+        let planned = Arc::new(Planned { plan: Arc::new(plan), room, kernels: OnceLock::new() });
+        if planned.suits(room) {
+            lock(&shared.plans).0[cache].insert(capture.graph.clone(), planned.clone(), weight);
+        }
+        Ok(planned)
+    }
+}

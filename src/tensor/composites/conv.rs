@@ -1,0 +1,199 @@
+//! Convolutions, as products with a view of sliding windows.
+
+use crate::graph::{DType, Derivative, Op};
+use crate::tensor::ops::window::{Sliding, Window, sliding_setters};
+use crate::tensor::{Operand, PerAxis, Tensor};
+
+/// The options of a convolution.
+///
+/// ```
+/// use tightrope::{Conv, Device, Tensor};
+///
+/// let device = Device::cpu();
+/// let (x, weight) = (Tensor::ones(&device, [1, 3, 8, 8]), Tensor::ones(&device, [16, 3, 3, 3]));
+/// assert_eq!(x.conv2d(&weight, Conv::new().stride(2).padding(1)).shape(), [1, 16, 4, 4]);
+/// ```
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct Conv {
+    sliding: Sliding,
+    pub(crate) groups: usize,
+    pub(crate) bias: Option<Tensor>,
+}
+
+impl Default for Conv {
+    fn default() -> Self {
+        Self { sliding: Sliding::default(), groups: 1, bias: None }
+    }
+}
+
+impl Conv {
+    /// Stride 1, and no padding, dilation, groups or bias.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    sliding_setters!("The zeros added at both ends of each spatial axis.");
+
+    /// Convolves this many equal groups of channels apart from each other.
+    pub fn groups(mut self, groups: usize) -> Self {
+        self.groups = groups;
+        self
+    }
+
+    /// A vector that is added to the output channels. A [layer](crate::nn::Convolution) has its own.
+    pub fn bias(mut self, bias: &Tensor) -> Self {
+        self.bias = Some(bias.clone());
+        self
+    }
+}
+
+impl Tensor {
+    /// Cross-correlates `[N, C, L]` or `[C, L]` with a weight `[outputs, C / groups, size]`.
+    ///
+    /// The unfolded input exists at most a few megabytes at a time, in both passes, at any budget.
+    #[track_caller]
+    pub fn conv1d(&self, weight: impl Operand, options: Conv) -> Self {
+        self.convolve("conv1d", 1, &self.factor("conv1d", weight), &options)
+    }
+
+    /// [`conv1d`](Self::conv1d) over the last two axes.
+    #[track_caller]
+    pub fn conv2d(&self, weight: impl Operand, options: Conv) -> Self {
+        self.convolve("conv2d", 2, &self.factor("conv2d", weight), &options)
+    }
+
+    /// [`conv1d`](Self::conv1d) over the last three axes.
+    #[track_caller]
+    pub fn conv3d(&self, weight: impl Operand, options: Conv) -> Self {
+        self.convolve("conv3d", 3, &self.factor("conv3d", weight), &options)
+    }
+
+    #[track_caller]
+    pub(crate) fn convolve(
+        &self,
+        operator: &str,
+        axes: usize,
+        weight: &Self,
+        options: &Conv,
+    ) -> Self {
+        self.expect_float(operator, "input");
+        weight.expect_float(operator, "weight");
+        let (x, groups) = (
+            if self.rank() == axes + 1 { self.unsqueeze(0) } else { self.clone() },
+            options.groups,
+        );
+        let fits = [x.rank(), weight.rank()] == [axes + 2; 2]
+            && groups > 0
+            && x.size(1) == weight.size(1) * groups
+            && weight.size(0).is_multiple_of(groups);
+        assert!(
+            fits,
+            "{operator}: input {:?} does not fit weight {:?} in {groups} groups",
+            self.shape(),
+            weight.shape()
+        );
+
+        let outputs = weight.size(0);
+        let windows = options.sliding.over(operator, x.shape(), axes, &weight.shape()[2..]);
+        let mut y =
+            x.autocast_factor().correlate(&weight.autocast_factor(), &windows).autocast_result();
+
+        if let Some(bias) = &options.bias {
+            assert!(
+                bias.shape() == [outputs],
+                "{operator}: bias {:?} does not fit weight {:?}",
+                bias.shape(),
+                weight.shape()
+            );
+            y = (&y + bias.reshape([vec![outputs], vec![1; axes]].concat())).cast(y.dtype());
+        }
+        if self.rank() == x.rank() { y } else { y.squeeze(0) }
+    }
+
+    /// The convolution of `[N, C, ..]`, in `f32`. The shapes tell how many groups it has.
+    #[track_caller]
+    fn correlate(&self, weight: &Self, windows: &[Window]) -> Self {
+        let (batch, outputs, groups) = (self.size(0), weight.size(0), groups(self, weight));
+        let columns = self.columns(groups, windows);
+        let filters = [groups, outputs / groups, columns.size(2)];
+        let counts = windows.iter().map(|window| window.count);
+        let shape: Vec<usize> = [batch, outputs].into_iter().chain(counts).collect();
+        let filters = weight.reshape(filters).broadcast_to(&[&[batch], &filters[..]].concat());
+        let y = filters.product(&columns).reshape(&shape);
+
+        // Unless that unfolds far more, the input's gradient is best found as a convolution too.
+        let is_transposable =
+            windows.iter().all(|w| w.stride == 1 && w.padding <= (w.size - 1) * w.dilation)
+                && windows.iter().any(|window| window.size > 1)
+                && (1..=2 * self.size(1)).contains(&outputs)
+                && self.numel() > 0;
+        if !is_transposable {
+            return y;
+        }
+        let axes = windows.iter().map(|window| [window.padding, window.dilation]).collect();
+        y.derive(Op::Alias(Derivative::Convolution(axes)), &[&y, self, weight], &shape, DType::F32)
+    }
+
+    /// `[N, groups, depth, positions]`: a column for each window.
+    #[track_caller]
+    fn columns(&self, groups: usize, windows: &[Window]) -> Self {
+        let (axes, channels) = (windows.len(), self.size(1) / groups);
+        let depth = channels * windows.iter().map(|window| window.size).product::<usize>();
+        let matrices = [self.size(0), groups, depth, windows.iter().map(|w| w.count).product()];
+        if windows.iter().all(|w| (w.size, w.stride, w.padding) == (1, 1, 0)) {
+            return self.reshape(matrices);
+        }
+        let sizes_first: Vec<usize> =
+            [0, 1].into_iter().chain(axes + 2..2 * axes + 2).chain(2..axes + 2).collect();
+        self.windows(windows, None).permute(sizes_first).reshape(matrices).transient()
+    }
+
+    /// See [`Derivative::Convolution`]: this gradient, convolved with the weight turned round.
+    pub(in crate::tensor) fn convolution_input_gradient(
+        &self,
+        x: &Self,
+        weight: &Self,
+        axes: &[[usize; 2]],
+    ) -> Self {
+        let (groups, sizes) = (groups(x, weight), &weight.shape()[2..]);
+        let (outputs, channels) = (weight.size(0) / groups, weight.size(1));
+        let swapped =
+            weight.reshape([groups, outputs, channels, sizes.iter().product()]).transpose(1, 2);
+        let turned = swapped.flip(3).reshape([&[groups * channels, outputs], sizes].concat());
+        let mut windows = unit_strides(axes, weight, x);
+        for window in &mut windows {
+            window.padding = (window.size - 1) * window.dilation - window.padding;
+        }
+        self.correlate(&turned, &windows)
+    }
+
+    /// See [`Derivative::Convolution`].
+    pub(in crate::tensor) fn convolution_weight_gradient(
+        &self,
+        x: &Self,
+        weight: &Self,
+        axes: &[[usize; 2]],
+    ) -> Self {
+        let groups = groups(x, weight);
+        let columns = x.columns(groups, &unit_strides(axes, weight, self));
+        let rows = self.reshape([x.size(0), groups, weight.size(0) / groups, columns.size(3)]);
+        rows.product(&columns.t()).sum_keepdim(0).reshape(weight.shape())
+    }
+}
+
+fn groups(x: &Tensor, weight: &Tensor) -> usize {
+    x.size(1).checked_div(weight.size(1)).unwrap_or(1)
+}
+
+/// The windows of a weight, with a padding and a dilation for each axis, that give `result`'s lengths.
+fn unit_strides(axes: &[[usize; 2]], weight: &Tensor, result: &Tensor) -> Vec<Window> {
+    let window = |(&[padding, dilation], axis): (&[usize; 2], isize)| Window {
+        size: weight.size(axis),
+        stride: 1,
+        dilation,
+        padding,
+        count: result.size(axis),
+    };
+    axes.iter().zip(2..).map(window).collect()
+}

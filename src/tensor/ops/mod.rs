@@ -1,0 +1,15 @@
+//! Operators that are a primitive, or a few that the planner fuses.
+
+pub(super) mod activation;
+pub(super) mod einsum;
+pub(super) mod index;
+pub(super) mod join;
+pub(super) mod matmul;
+pub(super) mod operators;
+pub(super) mod pointwise;
+pub(super) mod pool;
+pub(super) mod random;
+pub(super) mod reduce;
+pub(super) mod scan;
+pub(super) mod view;
+pub(super) mod window;

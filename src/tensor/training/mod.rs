@@ -1,0 +1,5 @@
+//! Parameters, and the steps that update them.
+
+pub(super) mod param;
+pub(super) mod running;
+pub(super) mod step;

@@ -1,0 +1,165 @@
+//! Parameters: the only mutable state.
+
+use std::fmt;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, Mutex};
+
+use crate::Result;
+use crate::lock;
+use crate::runtime::{Handle, Label, Node, Origin, Recipe, Residence, Value};
+use crate::tensor::{Step, Tensor};
+use crate::trace::Role;
+
+/// A cell that holds a tensor, and that a [`Step`](crate::Step) overwrites in place.
+///
+/// Clones are the same cell, which is how weights are tied. A parameter takes no memory until a
+/// step needs it, so a model can be built, given other weights, or planned for free.
+///
+/// A tensor made from a parameter uses the value of that moment. Reading it after an update is an
+/// [`Overwritten`](crate::ErrorKind::Overwritten) error: old weights are never kept by accident.
+///
+/// It is an [`Operand`](crate::Operand), and takes `+ - * /`. For any other operator, start from
+/// [`tensor`](Self::tensor). Optimizers train only `f32` parameters, and refuse a 16-bit one, which
+/// would lose small updates to rounding.
+///
+/// ```
+/// use tightrope::{Device, ErrorKind, Param, Tensor, optim::Sgd};
+///
+/// let w = Param::new(Tensor::full(&Device::cpu(), [1], 3.0));
+/// let mut optimizer = Sgd::new(&w).lr(0.5);
+/// let (kept, stale) = (w.snapshot()?, &w * 2.0);
+/// let loss = optimizer.step(|| w.tensor().sum(0))?;
+///
+/// assert_eq!([kept.item::<f32>()?, w.tensor().item()?], [3.0, 2.5]);
+/// assert_eq!(stale.item::<f32>().unwrap_err().kind(), ErrorKind::Overwritten);
+/// # Ok::<(), tightrope::Error>(())
+/// ```
+#[derive(Clone)]
+pub struct Param(Arc<Cell>);
+
+struct Cell {
+    current: Mutex<Tensor>,
+    label: Arc<Label>,
+    trainable: AtomicBool,
+}
+
+impl Param {
+    /// A trainable parameter that starts as a copy of `initial`.
+    #[track_caller]
+    pub fn new(initial: Tensor) -> Self {
+        Self::with_role(initial, Role::Weight)
+    }
+
+    #[track_caller]
+    pub(crate) fn with_role(initial: Tensor, role: Role) -> Self {
+        let label = Label::of_param(role, Origin::caller());
+        let current = Mutex::new(owned_copy(initial, &label));
+        Self(Arc::new(Cell { current, label, trainable: AtomicBool::new(true) }))
+    }
+
+    /// The current value.
+    pub fn tensor(&self) -> Tensor {
+        lock(&self.0.current).clone()
+    }
+
+    /// A copy of the current value that outlives later updates. If another thread is updating the
+    /// parameter, the copy is made between two of its steps.
+    #[track_caller]
+    pub fn snapshot(&self) -> Result<Tensor> {
+        Ok(Step::new(self.tensor().device()).copying(self).run()?.remove(0))
+    }
+
+    /// Replaces the value with a copy of `value`, made when it is first needed. This also mends a
+    /// parameter that a failed step has poisoned.
+    ///
+    /// # Panics
+    /// If the shape, the type or the device differs. A float of another width is accepted, and the
+    /// parameter then has that type.
+    #[track_caller]
+    pub fn set(&self, value: Tensor) {
+        self.assert_accepts_any_width("set", &value);
+        let copy = owned_copy(value, &self.0.label);
+        let _previous = std::mem::replace(&mut *lock(&self.0.current), copy);
+    }
+
+    /// The name that reports and errors use, if it has one.
+    pub fn name(&self) -> Option<&str> {
+        self.0.label.name.get().map(String::as_str)
+    }
+
+    /// Names the parameter, unless it has a name. Optimizers and loaders do this for a module's.
+    pub fn name_once(&self, name: &str) {
+        self.0.label.name.get_or_init(|| name.to_owned());
+    }
+
+    /// Whether optimizers update it.
+    pub fn is_trainable(&self) -> bool {
+        self.0.trainable.load(Relaxed)
+    }
+
+    /// Freezes or thaws the parameter. A frozen one gets no gradient and no optimizer state.
+    ///
+    /// It keeps its type, whereas [`Module::unfreeze`](crate::nn::Module::unfreeze) widens a 16-bit one.
+    pub fn set_trainable(&self, trainable: bool) {
+        self.0.trainable.store(trainable, Relaxed);
+    }
+
+    /// A number that only clones of this parameter share, while it exists.
+    pub(crate) fn identity(&self) -> usize {
+        Arc::as_ptr(&self.0).addr()
+    }
+
+    /// Takes the result of a step that updated `target`, unless another thread has set the
+    /// parameter meanwhile: that counts as coming after the step.
+    pub(in crate::tensor) fn commit(&self, target: &Handle, mut updated: Tensor) {
+        let mut current = lock(&self.0.current);
+        if current.node.id == target.id {
+            std::mem::swap(&mut *current, &mut updated);
+        }
+    }
+
+    #[track_caller]
+    pub(in crate::tensor) fn assert_accepts_any_width(&self, operator: &str, value: &Tensor) {
+        let (own, given) = (self.tensor().dtype(), value.dtype());
+        self.assert_accepts(operator, &value.cast(if own.mixes_with(given) { own } else { given }));
+    }
+
+    #[track_caller]
+    pub(in crate::tensor) fn assert_accepts(&self, operator: &str, value: &Tensor) {
+        let own = self.tensor();
+        let fits = (own.shape(), own.dtype(), own.device())
+            == (value.shape(), value.dtype(), value.device());
+        assert!(fits, "{operator}: {self:?} cannot take {value:?}");
+    }
+}
+
+/// A value that nothing else shares, so that it may be overwritten.
+#[track_caller]
+fn owned_copy(tensor: Tensor, label: &Arc<Label>) -> Tensor {
+    let outside = match &tensor.node.recipe {
+        Recipe::Value(value) => value.unloaded().filter(|at| matches!(at, Residence::Outside(_))),
+        _ => None,
+    };
+    let residence = outside.unwrap_or_else(|| Residence::Unevaluated(tensor.node.clone()));
+    let value = Value::new(tensor.shape(), tensor.dtype(), label.clone(), residence);
+    for original in Node::ancestors([&**tensor.node]).into_iter().filter_map(Node::value) {
+        if original.label.is_param {
+            original.add_copy(&value);
+        }
+    }
+    Tensor { node: Handle::of_value(tensor.device(), value) }
+}
+
+impl fmt::Debug for Param {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (tensor, name) =
+            (self.tensor(), self.name().map_or(String::new(), |name| format!("`{name}` ")));
+        write!(
+            f,
+            "Param({name}{}{:?} on {})",
+            tensor.dtype(),
+            tensor.shape(),
+            tensor.device().kind()
+        )
+    }
+}
