@@ -30,7 +30,7 @@ pub(crate) use wgpu::check_custom_wgsl;
 
 use crate::Result;
 use crate::graph::kernel::{Kernel, Launch};
-use crate::graph::{Costs, Limits, Products};
+use crate::graph::{Composites, Costs, Limits, Products};
 
 /// Work that may have to wait for the device. In a browser, it cannot block.
 pub(crate) type Pending<'a, T> = BoxFuture<'a, Result<T>>;
@@ -114,6 +114,7 @@ pub(crate) struct Description {
     pub limits: Limits,
     pub costs: Costs,
     pub products: Products,
+    pub composites: Composites,
     pub runs_chains: bool,
     /// The budget when the user names none.
     pub free_bytes: u64,

@@ -6,6 +6,7 @@
 
 use std::sync::Arc;
 
+use super::composite::attention::Attention;
 use super::{BinaryOp, Custom, DType, ReduceOp, UnaryOp, WORD};
 
 /// A position in [`Body::instructions`].
@@ -29,6 +30,8 @@ pub(crate) enum KernelKind {
     /// Multiplies accesses 1 and 2. The axes are `[batch.., m, n, k]`, unless the device
     /// [folds axes](super::Products::folds_axes). Only an [epilogue](Launch::with_epilogue) has a body.
     Matmul,
+    /// See [`attention`](super::composite::attention). There is no body, and every axis counts as parallel.
+    Attention(Attention),
     /// Runs [`Kernel::custom`] on its ports. There is no body, and no axis.
     Custom,
     /// Runs [`Kernel::stages`] a few rows at a time. No launch has it, but see [`Launch::chain`].
@@ -122,7 +125,7 @@ pub(crate) enum Bounds {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Operand {
     /// `None` for an [`Instruction::Index`]. Accesses to the same memory share one binding, as
-    /// browsers demand, and the result's is 0.
+    /// browsers demand. Each result has its own, and those come first.
     pub binding: Option<usize>,
     pub bounds: Bounds,
     /// A 16-bit type, which loads widen and stores round, or `None` for whole words.
@@ -165,7 +168,10 @@ impl Kernel {
 
     /// How many leading operands it writes.
     pub fn results(&self) -> usize {
-        self.custom.as_ref().map_or(1, |custom| custom.results())
+        match self.kind {
+            KernelKind::Attention(attention) => attention.results(),
+            _ => self.custom.as_ref().map_or(1, |custom| custom.results()),
+        }
     }
 
     #[cfg(any(feature = "wgpu", feature = "cuda"))]

@@ -2,7 +2,8 @@
 //!
 //! Everything here is plain data.
 
-mod custom;
+pub(crate) mod composite;
+mod costs;
 mod dtype;
 mod hint;
 pub(crate) mod kernel;
@@ -10,12 +11,13 @@ mod limits;
 mod op;
 pub(crate) mod shape;
 
-pub use custom::{CpuLaunch, KernelElement, Named, Shapes};
-pub(crate) use custom::{Custom, MAX_CUSTOM_RANK, Port};
+pub(crate) use composite::{Composites, Custom, MAX_CUSTOM_RANK, Port};
+pub use composite::{CpuLaunch, KernelElement, Named, Shapes};
+pub(crate) use costs::{Costs, Large, TierCosts, Unit, Work};
 pub use dtype::{DType, Element};
 pub use hint::Hint;
 pub use limits::Limits;
-pub(crate) use limits::{Costs, Large, Products, Profile, TierCosts, aligned};
+pub(crate) use limits::{Products, Profile, aligned};
 pub(crate) use op::{BinaryOp, Derivative, Op, ReduceOp, UnaryOp};
 
 /// The size of a kernel's register, and of the widest element.

@@ -34,6 +34,7 @@ pub(super) fn emit(layout: &Layout, profile: &Profile) -> Plan {
         streamed: streamed.into_iter().collect(),
         spill_bytes,
         tier_bytes,
+        seconds: layout.timeline.seconds,
         checks: program.check_reasons.clone(),
         unconstrained: layout.unconstrained,
         values: program.values.clone(),

@@ -75,6 +75,8 @@ pub(crate) struct Plan {
     /// For a plan that does without the tier because of its cap, what it would have taken there.
     pub wanted_tier_bytes: Option<u64>,
     pub checks: Vec<Check>,
+    /// How long the table of costs says that it takes.
+    pub seconds: f64,
     pub flops: u64,
     pub recomputed_flops: u64,
     /// Whether a larger budget would give the same plan.

@@ -210,7 +210,10 @@ impl Operation {
         });
         arithmetic.count() as u64
             + match self.kind {
-                KernelKind::Map | KernelKind::Custom | KernelKind::Chain => 0,
+                KernelKind::Map
+                | KernelKind::Attention(_)
+                | KernelKind::Custom
+                | KernelKind::Chain => 0,
                 KernelKind::Reduce(_) | KernelKind::Scatter => 1,
                 KernelKind::Matmul => 2,
             }

@@ -12,7 +12,7 @@ use rustc_hash::FxHashMap;
 use super::call::Call;
 use super::program::{Access, Operation, OperationId, Program, ValueId};
 use crate::graph::kernel::{KernelKind, RESULT, WORKGROUP};
-use crate::graph::{Costs, DType, Limits, Products, WORD, aligned};
+use crate::graph::{Costs, DType, Limits, Products, Unit, WORD, Work, aligned};
 
 pub(super) type PieceId = usize;
 pub(super) type TileId = usize;
@@ -113,13 +113,11 @@ impl Tile {
                 accesses.filter(|access| access.value.is_some()).map(touched).sum()
             }
         };
-        let rate = match operation.kind {
-            KernelKind::Matmul => costs.matmul_flops_per_second,
-            _ => costs.pointwise_flops_per_second,
+        let unit = match operation.kind {
+            KernelKind::Matmul => Unit::Product(DType::F32),
+            _ => Unit::Pointwise,
         };
-        costs.launch_seconds
-            + self.flops(operation) as f64 / rate
-            + elements * WORD as f64 / costs.bytes_per_second
+        costs.seconds(Work { unit, flops: self.flops(operation), bytes: elements as u64 * WORD })
     }
 }
 

@@ -37,6 +37,7 @@ impl Builder {
                 optimize: true,
                 chains: false,
                 products: Default::default(),
+                composites: Default::default(),
             },
             room,
         )

@@ -164,6 +164,7 @@ impl DeviceBuilder {
                 limits: description.limits,
                 costs: description.costs,
                 products: description.products,
+                composites: description.composites,
                 chains: description.runs_chains && !self.unoptimized,
                 tier: tier.as_ref().map(|tier| tier.costs),
                 tier_bytes: tier.as_ref().map_or(0, |tier| tier.ledger.budget()),

@@ -60,6 +60,7 @@ pub(super) struct Counts {
     pub staging_bytes: AtomicU64,
     pub nodes: AtomicU64,
     pub plans: AtomicU64,
+    pub planning_effort: AtomicU64,
     pub compilations: AtomicU64,
     pub submissions: AtomicU64,
     pub allocations: AtomicU64,
@@ -86,6 +87,9 @@ pub struct Counters {
     pub nodes: u64,
     /// How often the planner has run.
     pub plans: u64,
+    /// How many tiles the planner has scheduled, in all the plans that it has tried. It grows while
+    /// a step is being planned, so another thread can show progress.
+    pub planning_effort: u64,
     /// How many kernels have been compiled.
     pub compilations: u64,
     /// How many batches of kernels have been submitted.
@@ -144,6 +148,7 @@ impl Device {
         Counters {
             nodes: counts.nodes.load(Relaxed),
             plans: counts.plans.load(Relaxed),
+            planning_effort: counts.planning_effort.load(Relaxed),
             compilations: counts.compilations.load(Relaxed),
             submissions: counts.submissions.load(Relaxed),
             allocations: counts.allocations.load(Relaxed),

@@ -29,7 +29,7 @@ use super::{
     threads,
 };
 use crate::graph::kernel::{Kernel, KernelKind};
-use crate::graph::{Costs, Limits, Products, WORD};
+use crate::graph::{Composites, Costs, Limits, Products, WORD};
 
 pub(super) struct Cpu {
     description: Description,
@@ -52,6 +52,7 @@ impl Cpu {
             costs: Costs::CPU,
             products: Products { folds_axes: true, ..Products::default() },
             runs_chains: false,
+            composites: Composites::default(),
             free_bytes: free_host_bytes(),
             staging_bytes: 0,
         };

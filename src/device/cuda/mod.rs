@@ -27,7 +27,7 @@ use super::{
     Settings, Transfer, ready,
 };
 use crate::graph::kernel::{Chain, Kernel, KernelKind, Launch, Region};
-use crate::graph::{Costs, Limits, Products};
+use crate::graph::{Composites, Costs, Limits, Products};
 use crate::{Error, ErrorKind, Result};
 
 /// Left free by the default budget, for the driver's own needs: code, stacks and page rounding.
@@ -85,6 +85,7 @@ impl Cuda {
         let description = Description {
             products,
             runs_chains: true,
+            composites: Composites::default(),
             kind: DeviceKind::Cuda,
             name: context.name()?,
             is_software: false,

@@ -45,7 +45,9 @@ pub(super) fn stage_source(kernel: &Kernel, dialect: &Dialect) -> String {
         KernelKind::Reduce(_) => &[dialect.element, dialect.reduce[0], dialect.reduce[1]],
         KernelKind::Scatter => &[dialect.element, dialect.scatter],
         KernelKind::Matmul => &[dialect.matmul],
-        KernelKind::Custom | KernelKind::Chain => unreachable!("it has its own source"),
+        KernelKind::Attention(_) | KernelKind::Custom | KernelKind::Chain => {
+            unreachable!("it has its own source")
+        }
     };
     holes.extend(if kernel.kind == KernelKind::Matmul {
         printer.product()

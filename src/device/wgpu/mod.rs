@@ -24,7 +24,7 @@ use super::gpu::{Dialect, dispatches};
 use super::{Backend, Batch, Buffer, Compiled, Description, DeviceKind, Ledger, Pending};
 use crate::Result;
 use crate::graph::kernel::Kernel;
-use crate::graph::{Costs, Large, Limits, Products};
+use crate::graph::{Composites, Costs, Large, Limits, Products};
 
 const STARTED: &str = "the runtime starts a backend before it uses it";
 
@@ -85,6 +85,7 @@ impl Wgpu {
             costs: Costs { large: Some(large), ..Costs::GPU },
             products: Products::default(),
             runs_chains: false,
+            composites: Composites::default(),
             free_bytes: match info.device_type {
                 DeviceType::Cpu => free_host_bytes(),
                 DeviceType::IntegratedGpu => free_host_bytes() / 2,

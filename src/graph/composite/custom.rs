@@ -7,7 +7,7 @@ use std::fmt;
 use std::hash::{Hash, Hasher};
 use std::ops::Index;
 
-use super::{DType, Element};
+use crate::graph::{DType, Element};
 
 /// The most axes that a custom operator's tensors may have.
 pub(crate) const MAX_CUSTOM_RANK: usize = 6;

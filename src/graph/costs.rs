@@ -1,0 +1,125 @@
+//! How long the planner takes work to last.
+
+use super::DType;
+use super::kernel::KernelKind;
+
+/// What one launch does.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Work {
+    pub unit: Unit,
+    pub flops: u64,
+    /// All that it reads and writes, each operand once.
+    pub bytes: u64,
+}
+
+/// What does a launch's arithmetic. A type is that of the factors, or `F32` if they differ.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Unit {
+    Pointwise,
+    Product(DType),
+    Attention(DType),
+}
+
+/// Typical speeds of a kind of device. They are fixed so that plans are reproducible, and only
+/// their ratios matter.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Costs {
+    pub launch_seconds: f64,
+    pub matmul_flops_per_second: f64,
+    pub pointwise_flops_per_second: f64,
+    pub bytes_per_second: f64,
+    /// A long reduction with fewer results than this is done in two stages, to fill the device.
+    pub parallel_results: usize,
+    /// Likewise a long scatter with fewer rows than this.
+    pub parallel_rows: usize,
+    /// For a device on which large launches have kernels of their own.
+    pub large: Option<Large>,
+}
+
+/// When a launch is worth a kernel that takes longer to compile, and does more in each thread.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Large {
+    /// The fewest points, also for a product to get an [epilogue](super::kernel::Launch::with_epilogue).
+    pub points: u64,
+    /// The rows and columns of a large product's tiles, and how many it has to fill.
+    pub tile: [usize; 2],
+    pub tiles: u64,
+}
+
+impl Large {
+    pub fn covers(&self, kind: KernelKind, extents: &[usize]) -> bool {
+        let count = |axes: &[usize]| axes.iter().fold(1u64, |n, &len| n.saturating_mul(len as u64));
+        match (kind, extents) {
+            (KernelKind::Matmul, [batch @ .., m, n, _]) => {
+                count(batch) * count(&[m / self.tile[0], n / self.tile[1]]) >= self.tiles
+            }
+            _ => count(extents) >= self.points,
+        }
+    }
+}
+
+impl Costs {
+    pub fn seconds(&self, work: Work) -> f64 {
+        let rate = match work.unit {
+            Unit::Pointwise => self.pointwise_flops_per_second,
+            Unit::Product(_) | Unit::Attention(_) => self.matmul_flops_per_second,
+        };
+        self.launch_seconds + work.flops as f64 / rate + work.bytes as f64 / self.bytes_per_second
+    }
+
+    /// The rates have the ratios that `benches/costs.rs` measures. A launch counts about three times
+    /// what it measures, for the threads that a real one wakes and the factors that it packs again.
+    pub const CPU: Self = Self {
+        launch_seconds: 5e-6,
+        matmul_flops_per_second: 2e11,
+        pointwise_flops_per_second: 1e10,
+        bytes_per_second: 2e10,
+        parallel_results: 64,
+        parallel_rows: 1,
+        large: None,
+    };
+
+    #[cfg(any(feature = "wgpu", feature = "cuda"))]
+    pub const GPU: Self = Self {
+        launch_seconds: 1e-5,
+        matmul_flops_per_second: 5e12,
+        pointwise_flops_per_second: 5e12,
+        bytes_per_second: 5e11,
+        parallel_results: 512,
+        parallel_rows: 1 << 16,
+        large: None,
+    };
+}
+
+/// Typical speeds of a kind of offload tier.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct TierCosts {
+    pub latency_seconds: f64,
+    pub fetched_bytes_per_second: f64,
+    pub stored_bytes_per_second: f64,
+    /// Whether kernels run while a transfer is in flight.
+    pub overlaps: bool,
+}
+
+impl TierCosts {
+    pub const HOST: Self = Self {
+        latency_seconds: 2e-5,
+        fetched_bytes_per_second: 1e10,
+        stored_bytes_per_second: 1e10,
+        overlaps: true,
+    };
+
+    /// A modest SSD, not the page cache: a machine that is short of memory has none to spare.
+    pub const DISK: Self = Self {
+        latency_seconds: 5e-5,
+        fetched_bytes_per_second: 1.5e9,
+        stored_bytes_per_second: 5e8,
+        overlaps: true,
+    };
+
+    pub fn seconds(&self, bytes: u64, is_fetch: bool) -> f64 {
+        let rate =
+            if is_fetch { self.fetched_bytes_per_second } else { self.stored_bytes_per_second };
+        self.latency_seconds + bytes as f64 / rate
+    }
+}
