@@ -181,7 +181,7 @@ impl Kernel {
 }
 
 /// Where an access points, in elements from the start of its binding. Arithmetic wraps.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Addressing {
     pub offset: i32,
     pub strides: Vec<i32>,
@@ -192,7 +192,7 @@ pub(crate) struct Addressing {
 }
 
 /// A range of one of the step's buffers.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Region {
     pub buffer: usize,
     pub offset: u64,
@@ -224,7 +224,7 @@ impl Scalar {
     }
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub(crate) struct Launch {
     /// A position in the plan's list of kernels.
     pub kernel: usize,
@@ -248,14 +248,14 @@ pub(crate) struct Launch {
     pub with_epilogue: Option<Box<Launch>>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Chain {
     pub kernel: usize,
     /// Each launch's results divide into this many equal runs, which do not depend on each other.
     pub rows: usize,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct CustomLaunch {
     /// One for each operand, whose elements lie side by side from its offset on.
     pub shapes: Vec<Vec<usize>>,

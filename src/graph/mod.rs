@@ -9,9 +9,10 @@ mod hint;
 pub(crate) mod kernel;
 mod limits;
 mod op;
+mod print;
 pub(crate) mod shape;
 
-pub(crate) use composite::{Composites, Custom, MAX_CUSTOM_RANK, Port};
+pub(crate) use composite::{Call, Composite, Composites, Custom, MAX_CUSTOM_RANK, Port, Window};
 pub use composite::{CpuLaunch, KernelElement, Named, Shapes};
 pub(crate) use costs::{Costs, Large, TierCosts, Unit, Work};
 pub use dtype::{DType, Element};
@@ -57,6 +58,21 @@ pub(crate) struct Graph {
     pub autocasts: Vec<(NodeId, DType)>,
     /// Where the first backward pass begins, if there is one.
     pub first_backward: Option<NodeId>,
+}
+
+impl Graph {
+    /// How often each node is used on the way to a result. Being a result counts once.
+    pub fn users(&self) -> Vec<usize> {
+        let mut users = vec![0; self.nodes.len()];
+        let updates = self.updates.iter().map(|update| &update.value);
+        self.outputs.iter().chain(updates).for_each(|&root| users[root] += 1);
+        for (id, node) in self.nodes.iter().enumerate().rev() {
+            if users[id] > 0 {
+                node.inputs.iter().for_each(|&input| users[input] += 1);
+            }
+        }
+        users
+    }
 }
 
 /// Replaces the contents of a source in place.

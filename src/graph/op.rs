@@ -1,8 +1,8 @@
-//! The primitive operators. Everything else is composed from these.
+//! The operators of a graph.
 
 use std::sync::Arc;
 
-use super::{Custom, DType};
+use super::{Call, DType};
 
 /// What a node computes. Its shape and type are the node's, and complete the description.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -70,11 +70,11 @@ pub(crate) enum Op {
     /// `[.., m, k]` times `[.., k, n]`, with equal leading axes. Those that the node has at length
     /// one are summed. The factors may be floats of any widths, and the sums are `f32`.
     Matmul,
-    /// One output of a custom operator.
-    Custom {
-        definition: Arc<Custom>,
-        output: usize,
-    },
+    /// A composite, which has no value of its own. Its inputs are its operands, and then the results
+    /// of its decomposition until the planner has chosen between the two.
+    Call(Arc<Call>),
+    /// The n-th result of the [`Op::Call`] that is its input.
+    Result(usize),
 }
 
 impl Op {
@@ -108,8 +108,10 @@ impl Op {
 
     /// Whether it does any work, beyond passing on or addressing what exists.
     pub fn computes(&self) -> bool {
-        let is_marker =
-            matches!(self, Self::Source(_) | Self::Alias(_) | Self::Transient | Self::Ensure(_));
+        let is_marker = matches!(
+            self,
+            Self::Source(_) | Self::Alias(_) | Self::Transient | Self::Ensure(_) | Self::Result(_)
+        );
         !(is_marker || self.is_view() || self.is_fill())
     }
 
@@ -122,11 +124,9 @@ impl Op {
             Self::Unary(op) => op.name(),
             Self::Binary(op) => op.name(),
             Self::Select => "where",
-            Self::Alias(Derivative::Softmax { .. }) => "softmax",
             Self::Alias(Derivative::Windows(_)) | Self::Shear { .. } => "unfold",
-            Self::Alias(Derivative::Convolution(_)) => "conv",
             Self::Alias(Derivative::Inverse { .. }) => "invertible",
-            Self::Alias(_) | Self::Transient => "identity",
+            Self::Alias(_) | Self::Transient | Self::Result(_) => "identity",
             Self::Ensure(_) => "ensure",
             Self::Reshape => "reshape",
             Self::Permute(_) => "permute",
@@ -139,7 +139,7 @@ impl Op {
             Self::Reduce(ReduceOp::Max) => "max",
             Self::Reduce(ReduceOp::Min) => "min",
             Self::Matmul => "matmul",
-            Self::Custom { definition, .. } => &definition.name,
+            Self::Call(call) => call.composite.name(),
         }
     }
 
@@ -150,7 +150,7 @@ impl Op {
 }
 
 /// How an [`Op::Alias`] is differentiated with respect to its second input. Each rule needs less
-/// memory, or is more exact, than differentiating the composite that computes the value.
+/// memory, or is more exact, than differentiating the operators that compute the value.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Derivative {
     /// No gradient passes, and there is no second input.
@@ -162,18 +162,9 @@ pub(crate) enum Derivative {
     /// As `Identity`, for an output of a function whose inputs are rebuilt for the backward pass.
     /// The other inputs are the function's inputs, its outputs, the inverse's stand-ins for those,
     /// and what the inverse makes of them.
-    Inverse {
-        inputs: usize,
-        outputs: usize,
-    },
-    Softmax {
-        axis: usize,
-    },
+    Inverse { inputs: usize, outputs: usize },
     /// Windows over the second input's last axes, with a stride and a dilation for each.
     Windows(Vec<[usize; 2]>),
-    /// A convolution with stride 1 of the second input by the third, which both get a gradient. It
-    /// has a padding and a dilation for each axis.
-    Convolution(Vec<[usize; 2]>),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

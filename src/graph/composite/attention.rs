@@ -132,6 +132,17 @@ impl Attention {
         }
     }
 
+    /// How many neighbouring elements an access has at each point.
+    pub fn row_width(&self, access: usize) -> usize {
+        let [key, value] = self.widths;
+        let (results, upstream): (&[usize], &[usize]) = match self.pass {
+            Pass::Forward => (&[value, 2], &[]),
+            Pass::QueryGradient => (&[key], &[value, 2]),
+            Pass::KeyGradient => (&[key, value], &[value, 2]),
+        };
+        results.iter().chain(&[key, key, value]).chain(upstream).nth(access).copied().unwrap_or(1)
+    }
+
     /// The operations of the products, for each pair of a query and a key.
     pub fn flops_per_pair(&self) -> u64 {
         let [key, value] = self.widths.map(|width| 2 * width as u64);

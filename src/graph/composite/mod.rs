@@ -1,15 +1,114 @@
 //! Composite operators, which keep their names until the planner lowers them.
+//!
+//! A composite has attributes, several results, a [description of its axes](Signature) and one
+//! decomposition into primitives. The decomposition defines it, gives its higher derivatives, and
+//! runs wherever a device has no kernel for it.
 
 pub(crate) mod attention;
 mod custom;
+mod signature;
 
+use std::sync::Arc;
+
+use attention::Attention;
 pub use custom::{CpuLaunch, KernelElement, Named, Shapes};
 pub(crate) use custom::{Custom, MAX_CUSTOM_RANK, Port};
+pub(crate) use signature::{Axis, Indexing, Signature};
+
+use super::{DType, Few};
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Composite {
+    /// Its operands and results are those of its [launches](attention).
+    Attention(Attention),
+    /// Operands: `x` and a scalar `eps`. Gives unit mean square over the axes, after subtracting
+    /// the mean if it `centers`.
+    Norm {
+        axes: Few<usize>,
+        centers: bool,
+    },
+    Softmax {
+        axis: usize,
+    },
+    LogSoftmax {
+        axis: usize,
+    },
+    /// Operands: logits, and for each row of them a class. Gives minus its log-probability.
+    CrossEntropy {
+        axis: usize,
+    },
+    /// Operands: `[N, C, ..]` and `[outputs, C / groups, ..]`, with a window for each further axis.
+    Convolution(Vec<Window>),
+    /// It alone has no decomposition, so a device without its kernel cannot run it.
+    Custom(Arc<Custom>),
+}
+
+impl Composite {
+    /// What reports call it.
+    pub fn name(&self) -> &str {
+        match self {
+            Self::Attention(_) => "attention",
+            Self::Norm { centers: true, .. } => "layer_norm",
+            Self::Norm { centers: false, .. } => "rms_norm",
+            Self::Softmax { .. } => "softmax",
+            Self::LogSoftmax { .. } => "log_softmax",
+            Self::CrossEntropy { .. } => "cross_entropy",
+            Self::Convolution(_) => "conv",
+            Self::Custom(definition) => &definition.name,
+        }
+    }
+}
+
+/// A composite, and the shape and type of each of its results.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Call {
+    pub composite: Composite,
+    pub results: Vec<(Few<usize>, DType)>,
+}
+
+impl Call {
+    /// Divides the inputs of its node into the operands, and the results of the decomposition.
+    pub fn split_inputs<'a, T>(&self, inputs: &'a [T]) -> (&'a [T], &'a [T]) {
+        match self.composite {
+            Composite::Custom(_) => (inputs, &[]),
+            _ => inputs.split_at(inputs.len() - self.results.len()),
+        }
+    }
+}
+
+/// How windows slide along one axis.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Window {
+    pub size: usize,
+    pub stride: usize,
+    pub dilation: usize,
+    pub padding: usize,
+    /// How many there are.
+    pub count: usize,
+}
+
+impl Window {
+    /// The length of padded input that one covers.
+    pub fn span(&self) -> usize {
+        (self.size - 1) * self.dilation + 1
+    }
+
+    /// The length that they all cover.
+    pub fn reach(&self) -> usize {
+        (self.count - 1) * self.stride + self.span()
+    }
+}
 
 /// The composites that a device has kernels for. The planner decomposes the others.
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Composites {
     pub attention: Option<Native>,
+}
+
+impl Composites {
+    pub fn kernel_for(&self, composite: &Composite) -> Option<Native> {
+        self.attention.filter(|_| matches!(composite, Composite::Attention(_)))
+    }
 }
 
 /// What a device's kernel for a composite can take.

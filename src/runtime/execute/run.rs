@@ -123,21 +123,23 @@ impl Executor<'_> {
         origin: &Origin,
     ) -> Result<Vec<Arc<Value>>> {
         let mut updated = Vec::new();
-        for commands in plan
-            .commands
-            .chunk_by(|a, b| matches!((a, b), (Command::Launch(_), Command::Launch(_))))
-        {
-            match commands[0] {
-                Command::Launch(first) => {
-                    let launches = &plan.launches[first..][..commands.len()];
-                    self.submit(Batch { launches, ..tables }).await?;
-                }
-                Command::Start(id) => self.start_transfer(id, transfer(plan, id, bindings)).await?,
-                Command::Wait(id) => self.engine.backend.finish_transfer(id).await?,
-                Command::Check => {
-                    self.read_checks(plan, bindings, capture).await?;
-                    updated = self.poison_targets(capture, origin);
-                    self.is_updating = !updated.is_empty();
+        let mut trips = plan.trips();
+        while let Some(block) = trips.next_trip() {
+            for commands in block.batches() {
+                match commands[0] {
+                    Command::Launch(first) => {
+                        let launches = &block.launches[first..][..commands.len()];
+                        self.submit(Batch { launches, ..tables }).await?;
+                    }
+                    Command::Start(id) => {
+                        self.start_transfer(id, transfer(plan, id, bindings)).await?
+                    }
+                    Command::Wait(id) => self.engine.backend.finish_transfer(id).await?,
+                    Command::Check => {
+                        self.read_checks(plan, bindings, capture).await?;
+                        updated = self.poison_targets(capture, origin);
+                        self.is_updating = !updated.is_empty();
+                    }
                 }
             }
         }

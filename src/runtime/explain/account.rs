@@ -5,7 +5,7 @@ use std::sync::Arc;
 use rustc_hash::FxHashSet;
 
 use crate::graph::{DType, Graph};
-use crate::plan::{self, Command, Fused, Reason, Storage};
+use crate::plan::{self, Block, Fused, Reason, Storage};
 use crate::runtime::lazy::capture::Capture;
 use crate::runtime::planning::admission::Accepted;
 use crate::runtime::{Device, Label, Origin};
@@ -91,16 +91,12 @@ impl Account {
 
     /// How many events its trace has.
     pub fn events(&self) -> usize {
-        let is_event = |command: &&Command| match **command {
-            Command::Launch(id) => self.plan.purposes[id].operation.is_some(),
-            Command::Start(_) => true,
-            Command::Wait(_) | Command::Check => false,
-        };
-        self.plan.commands.iter().filter(is_event).count()
+        let launches = |body: &Block| body.purposes.iter().filter_map(|p| p.operation).count();
+        self.plan.count(launches) + self.plan.transfers.len()
     }
 
     /// A measure of the memory that it takes.
     pub fn weight(&self) -> usize {
-        1 + self.plan.commands.len() + self.graph.nodes.len() + self.bystanders.len()
+        1 + self.plan.weight() + self.graph.nodes.len() + self.bystanders.len()
     }
 }

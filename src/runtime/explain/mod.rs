@@ -107,7 +107,7 @@ impl Plan {
 
     /// How many kernels the step launches.
     pub fn launches(&self) -> usize {
-        self.step.account.plan.launches.len()
+        self.step.account.plan.launch_count()
     }
 
     /// Every tensor that is alive at the peak, largest first. Their bytes, the

@@ -9,7 +9,7 @@ use super::Account;
 use super::tracer::{Rows, Tracer, push};
 use crate::graph::kernel::{RESULT, Region};
 use crate::graph::{DType, WORD};
-use crate::plan::{Command, Storage};
+use crate::plan::{Block, Command, Storage};
 use crate::runtime::Label;
 use crate::trace::{
     Arrival, Buffer, Departure, Event, EventKind, Phase, Purpose, Role, Segment, Trace, Use,
@@ -64,12 +64,15 @@ impl<'a> Replay<'a> {
     pub fn run(mut self, nanoseconds: &[u64]) {
         self.add_segments();
         self.add_persistent();
-        for &command in &self.account.plan.commands {
-            match command {
-                Command::Launch(id) => self.launch(id, nanoseconds.get(id).copied()),
-                Command::Start(id) => self.start(id),
-                Command::Wait(id) => self.wait(id),
-                Command::Check => {}
+        let (mut trips, mut times) = (self.account.plan.trips(), nanoseconds.iter().copied());
+        while let Some(block) = trips.next_trip() {
+            for &command in &block.commands {
+                match command {
+                    Command::Launch(id) => self.launch(block, id, times.next()),
+                    Command::Start(id) => self.start(id),
+                    Command::Wait(id) => self.wait(id),
+                    Command::Check => {}
+                }
             }
         }
         self.add_uses();
@@ -158,9 +161,9 @@ impl<'a> Replay<'a> {
         buffer.end = buffer.end.max(end);
     }
 
-    fn launch(&mut self, id: usize, nanoseconds: Option<u64>) {
+    fn launch(&mut self, block: &Block, id: usize, nanoseconds: Option<u64>) {
         let plan = &self.account.plan;
-        let (launch, purpose) = (&plan.launches[id], &plan.purposes[id]);
+        let (launch, purpose) = (&block.launches[id], &block.purposes[id]);
         let Some(operation) = purpose.operation else { return };
         let (kernel, now) = (&plan.kernels[launch.kernel], self.trace().moments());
         for (position, (operand, &piece)) in kernel.operands.iter().zip(&purpose.pieces).enumerate()

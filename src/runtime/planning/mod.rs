@@ -3,3 +3,4 @@
 pub(super) mod admission;
 pub(super) mod backoff;
 pub(super) mod plans;
+mod watcher;

@@ -6,8 +6,9 @@ use std::sync::{Arc, OnceLock};
 use rustc_hash::FxHashSet;
 
 use super::backoff::Backoff;
+use super::watcher::Watcher;
 use crate::device::{Compiled, DeviceKind};
-use crate::graph::{Graph, Op, Profile};
+use crate::graph::{Composite, Graph, Op, Profile};
 use crate::plan::{self, Failure};
 use crate::runtime::cache::Cache;
 use crate::runtime::explain::Account;
@@ -113,7 +114,8 @@ impl Device {
 
     fn ensure_kernels_exist(&self, capture: &Capture) -> Result<()> {
         for (node, line) in capture.graph.nodes.iter().zip(&capture.origins) {
-            let Op::Custom { definition, .. } = &node.op else { continue };
+            let Op::Call(call) = &node.op else { continue };
+            let Composite::Custom(definition) = &call.composite else { continue };
             let (exists, kernel) = match self.kind() {
                 DeviceKind::Cpu => (definition.cpu.is_some(), "CPU function"),
                 DeviceKind::Wgpu => (definition.wgsl.is_some(), "WGSL kernel"),
@@ -147,8 +149,8 @@ impl Device {
         shared.counts.plans.fetch_add(1, Relaxed);
         let profile = Profile { tier_bytes: room.tier_bytes, ..shared.profile };
         let plan =
-            plan::plan(&capture.graph, &profile, room.device_bytes).map_err(
-                |failure| match failure {
+            plan::plan(&capture.graph, &profile, room.device_bytes, &Watcher::new(&shared.counts)?)
+                .map_err(|failure| match failure {
                     Failure::Other(error) => error,
                     Failure::Stored { origin, reason } => {
                         let (node, line) = (&capture.graph.nodes[origin], &capture.origins[origin]);
@@ -160,9 +162,8 @@ impl Device {
                         );
                         Error::new(ErrorKind::WouldStore, message)
                     }
-                },
-            )?;
-        let weight = (plan.commands.len() + capture.graph.nodes.len()).max(LEAST_PLAN_WEIGHT);
+                })?;
+        let weight = (plan.weight() + capture.graph.nodes.len()).max(LEAST_PLAN_WEIGHT);
         let planned = Arc::new(Planned { plan: Arc::new(plan), room, kernels: OnceLock::new() });
         if planned.suits(room) {
             lock(&shared.plans).0[cache].insert(capture.graph.clone(), planned.clone(), weight);

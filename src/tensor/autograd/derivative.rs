@@ -22,18 +22,11 @@ pub(in crate::tensor) fn input_gradient(
         Op::Binary(op) => binary_gradient(op, position == 0, x, &inputs[1 - position], y, g),
         Op::Select if position == 1 => inputs[0].where_cond(g, g.zeros_like()),
         Op::Select => inputs[0].where_cond(g.zeros_like(), g),
-        Op::Alias(Derivative::Softmax { axis }) => y * (g - (g * y).sum_keepdim(axis)),
         Op::Alias(Derivative::Windows(ref steps)) => g.overlap_windows(steps, x.shape()),
-        Op::Alias(Derivative::Convolution(ref axes)) if position == 1 => {
-            g.convolution_input_gradient(x, &inputs[2], axes)
-        }
-        Op::Alias(Derivative::Convolution(ref axes)) => {
-            g.convolution_weight_gradient(&inputs[1], x, axes)
-        }
         Op::Alias(Derivative::Identity | Derivative::Inverse { .. }) => g.clone(),
         Op::Ensure(ref message) => g.ensure(&inputs[1], message),
         Op::Transient => g.transient(),
-        Op::Alias(Derivative::Unrounded) => g.clone(),
+        Op::Alias(Derivative::Unrounded) | Op::Result(_) => g.clone(),
         Op::Reshape => g.reshape(x.shape()),
         Op::Permute(ref order) => g.permute(shape::inverse(order)),
         Op::Expand => g.sum_keepdim(repeated()),
@@ -53,7 +46,9 @@ pub(in crate::tensor) fn input_gradient(
         }
         Op::Matmul if position == 0 => g.product(&inputs[1].t()),
         Op::Matmul => inputs[0].t().product(g),
-        Op::Custom { .. } => unreachable!("it declares its own gradients"),
+        Op::Call(_) => {
+            unreachable!("a composite has a rule, or its decomposition is differentiated")
+        }
         Op::Source(_)
         | Op::Scalar(_)
         | Op::Literal(_)

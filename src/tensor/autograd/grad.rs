@@ -6,10 +6,10 @@ use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::derivative::input_gradient;
 use super::inverse::Rebuilt;
-use crate::graph::{DType, Derivative, Op};
+use crate::graph::{Call, DType, Derivative, Op};
 use crate::runtime::{Node, Recipe};
 use crate::tensor::Tensor;
-use crate::tensor::composites::custom;
+use crate::tensor::composites::{Rule, Upstream, gradient_rule};
 use crate::{Error, ErrorKind, Result};
 
 /// The gradients of `loss` with respect to `inputs`.
@@ -68,39 +68,43 @@ pub(crate) fn gradients<'a>(loss: &'a Tensor, inputs: &[&Tensor]) -> Result<Vec<
     let on_path: FxHashSet<u64> = path.iter().map(|node| node.id).collect();
 
     let mut sums: FxHashMap<u64, Tensor> = FxHashMap::default();
+    // For each call of a composite with a rule: its results, and their gradients.
+    let mut calls: FxHashMap<u64, Vec<Option<[Tensor; 2]>>> = FxHashMap::default();
     let mut rebuilt = Rebuilt::default();
     sums.insert(loss.node.id, loss.ones_like());
-    // The outputs of a custom operator go together, and any other node alone.
-    for nodes in path.chunk_by(|a, b| custom::same_call(a, b)).rev() {
-        let take = |&node: &&'a Arc<Node>| {
-            let sum = if wanted.contains(&node.id) {
-                sums.get(&node.id).cloned()
-            } else {
-                sums.remove(&node.id)
-            };
-            Some((&**node, sum?))
-        };
-        let (node, upstream) = (nodes[0], Vec::from_iter(nodes.iter().filter_map(take)));
-        let (Some((_, g)), Recipe::Op(op)) = (upstream.first(), &node.recipe) else { continue };
+    for &node in path.iter().rev() {
+        let Recipe::Op(op) = &node.recipe else { continue };
+        let is_wanted = wanted.contains(&node.id);
+        let g = if is_wanted { sums.get(&node.id).cloned() } else { sums.remove(&node.id) };
+        let results = calls.remove(&node.id);
+        if g.is_none() && results.is_none() {
+            continue;
+        }
         node.origin.backward(op.name()).pin(|| {
             rebuilt.learn_from(node);
             let output = rebuilt.get(node);
             let operands: Vec<Tensor> =
                 node.inputs.iter().map(|input| rebuilt.get(input)).collect();
-            let mut declared = None;
-            for (position, input) in
-                differentiable_inputs(node).filter(|(_, input)| on_path.contains(&input.id))
-            {
-                let part = match op {
-                    Op::Custom { definition, .. } => {
-                        let all = declared.get_or_insert_with(|| {
-                            custom::gradients(definition, &operands, &upstream)
-                        });
-                        all[position].take().ok_or_else(|| {
-                            custom::missing_gradient(definition, position, &node.origin)
-                        })?
+            let inputs =
+                || differentiable_inputs(node).filter(|(_, input)| on_path.contains(&input.id));
+            let mut by_rule = Vec::new();
+            if let (Some((call, rule)), Some(results)) = (rule_of(node), &results) {
+                let (operands, _) = call.split_inputs(&operands);
+                let mut is_wanted = vec![false; operands.len()];
+                inputs().for_each(|(position, _)| is_wanted[position] = true);
+                let upstream = Upstream { call: &output, operands, results, is_wanted: &is_wanted };
+                by_rule = rule(&call.composite, &upstream)?;
+            }
+            for (position, input) in inputs() {
+                let part = match (op, &g, rule_of(input)) {
+                    (&Op::Result(index), Some(g), Some((call, _))) => {
+                        let slots = calls.entry(input.id).or_insert(vec![None; call.results.len()]);
+                        let sum = slots[index].take().map_or(g.clone(), |[_, sum]| sum + g);
+                        slots[index] = Some([output.clone(), sum]);
+                        continue;
                     }
-                    _ => input_gradient(op, position, &operands, &output, g),
+                    (_, Some(g), _) => input_gradient(op, position, &operands, &output, g),
+                    (_, None, _) => by_rule[position].take().expect("a rule gives what is wanted"),
                 };
                 let sum = sums.remove(&input.id).map_or(part.clone(), |sum| sum + part);
                 sums.insert(input.id, sum);
@@ -137,17 +141,27 @@ fn between<'a>(wanted: &FxHashSet<u64>, loss: &'a Arc<Node>) -> Vec<&'a Arc<Node
     nodes
 }
 
+/// The call that a node is and its gradient rule, if it is a call that has one.
+fn rule_of(node: &Node) -> Option<(&Call, Rule)> {
+    let Recipe::Op(Op::Call(call)) = &node.recipe else { return None };
+    Some((call, gradient_rule(call, &node.inputs[0].shape)?))
+}
+
+/// Each with its position. The gradient of a composite without a rule goes to its decomposition.
 fn differentiable_inputs(node: &Node) -> impl Iterator<Item = (usize, &Arc<Node>)> {
-    let (first, count) = match node.recipe {
-        Recipe::Op(Op::Alias(Derivative::Identity | Derivative::Inverse { .. })) => (0, 1),
-        Recipe::Op(Op::Alias(Derivative::Convolution(_))) => (1, 2),
-        Recipe::Op(Op::Alias(_)) => (1, 1),
-        _ => (0, node.inputs.len()),
+    let (first, inputs) = match &node.recipe {
+        Recipe::Op(Op::Alias(Derivative::Identity | Derivative::Inverse { .. })) => {
+            (0, &node.inputs[..1])
+        }
+        Recipe::Op(Op::Alias(_)) => (1, &node.inputs[1..]),
+        Recipe::Op(Op::Call(call)) => (0, call.split_inputs(&node.inputs).0),
+        &Recipe::Op(Op::Result(index)) => match &node.inputs[0].recipe {
+            Recipe::Op(Op::Call(call)) if rule_of(&node.inputs[0]).is_none() => {
+                (0, &call.split_inputs(&node.inputs[0].inputs).1[index..=index])
+            }
+            _ => (0, &node.inputs[..]),
+        },
+        _ => (0, &node.inputs[..]),
     };
-    node.inputs
-        .iter()
-        .enumerate()
-        .skip(first)
-        .take(count)
-        .filter(|(_, input)| input.dtype.is_float())
+    (first..).zip(inputs).filter(|(_, input)| input.dtype.is_float())
 }

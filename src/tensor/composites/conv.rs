@@ -1,7 +1,9 @@
 //! Convolutions, as products with a view of sliding windows.
 
-use crate::graph::{DType, Derivative, Op};
-use crate::tensor::ops::window::{Sliding, Window, sliding_setters};
+use super::Upstream;
+use crate::Result;
+use crate::graph::{Composite, Window};
+use crate::tensor::ops::window::{Sliding, sliding_setters};
 use crate::tensor::{Operand, PerAxis, Tensor};
 
 /// The options of a convolution.
@@ -121,18 +123,8 @@ impl Tensor {
         let shape: Vec<usize> = [batch, outputs].into_iter().chain(counts).collect();
         let filters = weight.reshape(filters).broadcast_to(&[&[batch], &filters[..]].concat());
         let y = filters.product(&columns).reshape(&shape);
-
-        // Unless that unfolds far more, the input's gradient is best found as a convolution too.
-        let is_transposable =
-            windows.iter().all(|w| w.stride == 1 && w.padding <= (w.size - 1) * w.dilation)
-                && windows.iter().any(|window| window.size > 1)
-                && (1..=2 * self.size(1)).contains(&outputs)
-                && self.numel() > 0;
-        if !is_transposable {
-            return y;
-        }
-        let axes = windows.iter().map(|window| [window.padding, window.dilation]).collect();
-        y.derive(Op::Alias(Derivative::Convolution(axes)), &[&y, self, weight], &shape, DType::F32)
+        let [y] = Self::composite(Composite::Convolution(windows.to_vec()), &[self, weight], [&y]);
+        y
     }
 
     /// `[N, groups, depth, positions]`: a column for each window.
@@ -148,52 +140,50 @@ impl Tensor {
             [0, 1].into_iter().chain(axes + 2..2 * axes + 2).chain(2..axes + 2).collect();
         self.windows(windows, None).permute(sizes_first).reshape(matrices).transient()
     }
-
-    /// See [`Derivative::Convolution`]: this gradient, convolved with the weight turned round.
-    pub(in crate::tensor) fn convolution_input_gradient(
-        &self,
-        x: &Self,
-        weight: &Self,
-        axes: &[[usize; 2]],
-    ) -> Self {
-        let (groups, sizes) = (groups(x, weight), &weight.shape()[2..]);
-        let (outputs, channels) = (weight.size(0) / groups, weight.size(1));
-        let swapped =
-            weight.reshape([groups, outputs, channels, sizes.iter().product()]).transpose(1, 2);
-        let turned = swapped.flip(3).reshape([&[groups * channels, outputs], sizes].concat());
-        let mut windows = unit_strides(axes, weight, x);
-        for window in &mut windows {
-            window.padding = (window.size - 1) * window.dilation - window.padding;
-        }
-        self.correlate(&turned, &windows)
-    }
-
-    /// See [`Derivative::Convolution`].
-    pub(in crate::tensor) fn convolution_weight_gradient(
-        &self,
-        x: &Self,
-        weight: &Self,
-        axes: &[[usize; 2]],
-    ) -> Self {
-        let groups = groups(x, weight);
-        let columns = x.columns(groups, &unit_strides(axes, weight, self));
-        let rows = self.reshape([x.size(0), groups, weight.size(0) / groups, columns.size(3)]);
-        rows.product(&columns.t()).sum_keepdim(0).reshape(weight.shape())
-    }
 }
 
 fn groups(x: &Tensor, weight: &Tensor) -> usize {
     x.size(1).checked_div(weight.size(1)).unwrap_or(1)
 }
 
-/// The windows of a weight, with a padding and a dilation for each axis, that give `result`'s lengths.
-fn unit_strides(axes: &[[usize; 2]], weight: &Tensor, result: &Tensor) -> Vec<Window> {
-    let window = |(&[padding, dilation], axis): (&[usize; 2], isize)| Window {
-        size: weight.size(axis),
-        stride: 1,
-        dilation,
-        padding,
-        count: result.size(axis),
+/// Whether the input's gradient is best found as a convolution too, which must not unfold far more.
+pub(super) fn is_transposable(windows: &[Window], input: &[usize], outputs: usize) -> bool {
+    windows.iter().all(|window| window.stride == 1 && window.padding < window.span())
+        && windows.iter().any(|window| window.size > 1)
+        && (1..=2 * input[1]).contains(&outputs)
+        && !input.contains(&0)
+}
+
+/// For a convolution that [is transposable](is_transposable).
+pub(super) fn gradients(conv: &Composite, upstream: &Upstream) -> Result<Vec<Option<Tensor>>> {
+    let (Composite::Convolution(windows), [x, weight]) = (conv, upstream.operands) else {
+        unreachable!("it is a convolution");
     };
-    axes.iter().zip(2..).map(window).collect()
+    let g = upstream.gradient(0);
+    Ok(vec![
+        upstream.is_wanted[0].then(|| input_gradient(&g, x, weight, windows)),
+        upstream.is_wanted[1].then(|| weight_gradient(&g, x, weight, windows)),
+    ])
+}
+
+/// The result's gradient, convolved with the weight turned round.
+fn input_gradient(g: &Tensor, x: &Tensor, weight: &Tensor, windows: &[Window]) -> Tensor {
+    let (groups, sizes) = (groups(x, weight), &weight.shape()[2..]);
+    let (outputs, channels) = (weight.size(0) / groups, weight.size(1));
+    let swapped =
+        weight.reshape([groups, outputs, channels, sizes.iter().product()]).transpose(1, 2);
+    let flipped = swapped.flip(3).reshape([&[groups * channels, outputs], sizes].concat());
+    let transposed = |(window, &count): (&Window, &usize)| Window {
+        padding: window.span() - 1 - window.padding,
+        count,
+        ..*window
+    };
+    g.correlate(&flipped, &Vec::from_iter(windows.iter().zip(&x.shape()[2..]).map(transposed)))
+}
+
+fn weight_gradient(g: &Tensor, x: &Tensor, weight: &Tensor, windows: &[Window]) -> Tensor {
+    let groups = groups(x, weight);
+    let columns = x.columns(groups, windows);
+    let rows = g.reshape([x.size(0), groups, weight.size(0) / groups, columns.size(3)]);
+    rows.product(&columns.t()).sum_keepdim(0).reshape(weight.shape())
 }

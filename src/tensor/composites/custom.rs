@@ -2,10 +2,11 @@
 
 use std::sync::Arc;
 
-use crate::graph::{Custom, DType, MAX_CUSTOM_RANK, Named, Op, Port};
-use crate::runtime::{Node, Origin, Recipe};
+use super::Upstream;
+use crate::graph::{Call, Composite, Custom, DType, MAX_CUSTOM_RANK, Named, Port};
+use crate::runtime::Origin;
 use crate::tensor::Tensor;
-use crate::{Error, ErrorKind};
+use crate::{Error, ErrorKind, Result};
 
 pub(crate) type BackwardCode = fn(&Named<Tensor>) -> Vec<(&'static str, Tensor)>;
 
@@ -27,12 +28,11 @@ pub(crate) fn call(definition: &Arc<Custom>, inputs: &[&Tensor]) -> Vec<Tensor> 
     }
     let shapes = definition.shapes(operands.iter().map(|operand| operand.shape().to_vec()));
     assert_shapes_fit(definition, &shapes);
-    let operands = Vec::from_iter(&operands);
-    let output = |(output, port): (usize, &Port)| {
-        let op = Op::Custom { definition: definition.clone(), output };
-        operands[0].derive(op, &operands, &shapes[&port.name], port.dtype)
-    };
-    Origin::caller().pin(|| definition.outputs.iter().enumerate().map(output).collect())
+    let results = definition.outputs.iter().map(|port| (shapes[&port.name][..].into(), port.dtype));
+    let call =
+        Call { composite: Composite::Custom(definition.clone()), results: results.collect() };
+    let call = Tensor::call(call, &Vec::from_iter(&operands));
+    Origin::caller().pin(|| (0..definition.outputs.len()).map(|index| call.result(index)).collect())
 }
 
 #[track_caller]
@@ -55,42 +55,29 @@ fn assert_shapes_fit(definition: &Custom, shapes: &Named<Vec<usize>>) {
     }
 }
 
-/// Whether two nodes are outputs of one custom operator on the same inputs.
-pub(in crate::tensor) fn same_call(a: &Node, b: &Node) -> bool {
-    match (&a.recipe, &b.recipe) {
-        (
-            Recipe::Op(Op::Custom { definition: x, .. }),
-            Recipe::Op(Op::Custom { definition: y, .. }),
-        ) => Arc::ptr_eq(x, y) && a.inputs.iter().zip(&b.inputs).all(|(a, b)| a.id == b.id),
-        _ => false,
+/// Those that the operator's backward gives.
+pub(super) fn gradients(custom: &Composite, upstream: &Upstream) -> Result<Vec<Option<Tensor>>> {
+    let Composite::Custom(definition) = custom else { unreachable!("it is a custom operator") };
+    let gradients = declared_gradients(definition, upstream);
+    match (0..gradients.len()).find(|&at| upstream.is_wanted[at] && gradients[at].is_none()) {
+        Some(input) => Err(missing_gradient(definition, input, &upstream.call.node.origin)),
+        None => Ok(gradients),
     }
 }
 
-/// The gradients of a call's inputs, by position. `upstream` has nodes of the call, with theirs.
-pub(in crate::tensor) fn gradients(
-    definition: &Arc<Custom>,
-    inputs: &[Tensor],
-    upstream: &[(&Node, Tensor)],
-) -> Vec<Option<Tensor>> {
+fn declared_gradients(definition: &Custom, upstream: &Upstream) -> Vec<Option<Tensor>> {
+    let inputs = upstream.operands;
     let Some(backward) = definition.backward.as_ref().and_then(|any| any.downcast_ref()) else {
         return vec![None; inputs.len()];
     };
-    // Made again, the outputs merge with the originals when the step is planned.
-    let outputs = call(definition, &Vec::from_iter(inputs));
+    let outputs = Vec::from_iter((0..definition.outputs.len()).map(|at| upstream.result(at)));
     // An empty batch gives a shared input a gradient too, and no kernel can be launched on nothing.
     if outputs.iter().all(|output| output.numel() == 0) {
         return inputs.iter().map(|input| Some(input.zeros_like())).collect();
     }
-    let mut sums: Vec<Option<Tensor>> = vec![None; outputs.len()];
-    for (node, gradient) in upstream {
-        if let Recipe::Op(Op::Custom { output, .. }) = node.recipe {
-            sums[output] =
-                Some(sums[output].take().map_or(gradient.cast(DType::F32), |sum| sum + gradient));
-        }
-    }
     let names: Vec<String> =
         definition.outputs.iter().map(|port| format!("d{}", port.name)).collect();
-    let sums = sums.into_iter().zip(&outputs).map(|(sum, y)| sum.unwrap_or_else(|| y.zeros_like()));
+    let sums = outputs.iter().enumerate().map(|(at, y)| upstream.gradient(at).cast(y.dtype()));
     let ports = definition.inputs.iter().chain(&definition.outputs).map(|port| &port.name[..]);
     let mut given: Vec<(&str, Tensor)> =
         ports.zip(inputs.iter().chain(&outputs).cloned()).collect();
@@ -122,11 +109,7 @@ pub(in crate::tensor) fn gradients(
     gradients
 }
 
-pub(in crate::tensor) fn missing_gradient(
-    definition: &Custom,
-    input: usize,
-    origin: &Origin,
-) -> Error {
+fn missing_gradient(definition: &Custom, input: usize, origin: &Origin) -> Error {
     let (name, input) = (&definition.name, &definition.inputs[input].name);
     let cure = match definition.backward {
         Some(_) => format!("its backward has to give `d{input}`"),

@@ -1,6 +1,6 @@
 //! Losses.
 
-use crate::graph::DType;
+use crate::graph::{Composite, DType};
 use crate::runtime::Origin;
 use crate::tensor::Tensor;
 
@@ -116,19 +116,13 @@ impl Tensor {
     /// [`cross_entropy`](Self::cross_entropy) with options.
     #[track_caller]
     pub fn cross_entropy_with(&self, targets: &Self, options: CrossEntropy) -> Self {
-        let axis = self.axis("cross_entropy", isize::from(self.rank() > 1));
-        self.likelihood_loss(
-            "cross_entropy",
-            |logits| logits.log_softmax(axis as isize),
-            targets,
-            options,
-        )
+        self.likelihood_loss("cross_entropy", true, targets, options)
     }
 
     /// [`cross_entropy`](Self::cross_entropy) of log-probabilities instead of logits.
     #[track_caller]
     pub fn nll_loss(&self, targets: &Self) -> Self {
-        self.likelihood_loss("nll_loss", |x| x.cast(DType::F32), targets, CrossEntropy::new())
+        self.likelihood_loss("nll_loss", false, targets, CrossEntropy::new())
     }
 
     /// The mean of the squared differences from `targets`.
@@ -182,7 +176,7 @@ impl Tensor {
     fn likelihood_loss(
         &self,
         operator: &str,
-        log_probabilities: impl FnOnce(&Self) -> Self,
+        are_logits: bool,
         targets: &Self,
         options: CrossEntropy,
     ) -> Self {
@@ -218,7 +212,8 @@ impl Tensor {
         }
 
         Origin::caller().pin(|| {
-            let logs = log_probabilities(self);
+            let logs =
+                if are_logits { self.log_softmax(axis as isize) } else { self.cast(DType::F32) };
             let weighted = match &weight {
                 Some(weight) => &logs * weight.reshape(self.positions_along(axis).shape()),
                 None => logs.clone(),
@@ -231,8 +226,12 @@ impl Tensor {
                 let losses = smooth(-(&weighted * targets).sum(axis));
                 return reduction.apply(&losses, &losses.ones_like());
             }
-            let (class, axis) = (counts.where_cond(targets, targets.zeros_like()), axis as isize);
-            let mut losses = -logs.gather(axis, &class.unsqueeze(axis)).squeeze(axis);
+            let (class, along) = (counts.where_cond(targets, targets.zeros_like()), axis as isize);
+            let mut losses = -logs.gather(along, &class.unsqueeze(along)).squeeze(along);
+            if are_logits {
+                [losses] =
+                    Self::composite(Composite::CrossEntropy { axis }, &[self, &class], [&losses]);
+            }
             let mut weights = counts.cast(DType::F32);
             if let Some(weight) = &weight {
                 weights = weights * weight.unsqueeze(1).embedding(&class).squeeze(-1);

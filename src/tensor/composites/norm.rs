@@ -1,23 +1,31 @@
 //! Normalisations. Scale and shift them with `*` and `+`, or use the layers in [`nn`](crate::nn).
 
-use crate::graph::DType;
+use crate::graph::{Composite, DType};
 use crate::tensor::{Axes, Tensor};
 
 impl Tensor {
     /// Zero mean and unit variance over `axes`.
     #[track_caller]
     pub fn layer_norm(&self, axes: impl Axes, eps: f64) -> Self {
-        let axes = self.axes("layer_norm", axes);
-        (self - self.mean_keepdim(&axes)).rms_norm(axes, eps)
+        self.norm_over(&self.axes("layer_norm", axes), true, eps)
     }
 
     /// Unit root mean square over `axes`.
     #[track_caller]
     pub fn rms_norm(&self, axes: impl Axes, eps: f64) -> Self {
-        let axes = self.axes("rms_norm", axes);
+        self.norm_over(&self.axes("rms_norm", axes), false, eps)
+    }
+
+    #[track_caller]
+    fn norm_over(&self, axes: &[usize], centers: bool, eps: f64) -> Self {
         // The squares of integers would wrap.
         let x = if self.dtype().is_float() { self.clone() } else { self.cast(DType::F32) };
-        &x * (x.square().mean_keepdim(axes) + eps).rsqrt()
+        let centered = if centers { &x - x.mean_keepdim(axes) } else { x.clone() };
+        let eps = Self::scalar(self.device(), eps as f32);
+        let y = &centered * (centered.square().mean_keepdim(axes) + &eps).rsqrt();
+        let [y] =
+            Self::composite(Composite::Norm { axes: axes.into(), centers }, &[&x, &eps], [&y]);
+        y
     }
 
     /// Zero mean and unit variance within each group of channels of each sample of `[N, C, ..]`.

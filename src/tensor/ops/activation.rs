@@ -2,7 +2,7 @@
 
 use std::f64::consts::{FRAC_1_SQRT_2, PI};
 
-use crate::graph::{DType, Derivative, Op};
+use crate::graph::DType;
 use crate::tensor::Tensor;
 
 impl Tensor {
@@ -47,45 +47,5 @@ impl Tensor {
         // Each side is smooth, so every derivative is right at zero too.
         let positive = self.gt(self.zeros_like());
         self.relu() + positive.where_cond(-self, self).exp().log1p()
-    }
-
-    /// Exponentials that sum to one along `axis`.
-    #[track_caller]
-    pub fn softmax(&self, axis: isize) -> Self {
-        self.normalised_exponentials(self.axes("softmax", axis), false)
-    }
-
-    /// The logarithm of [`softmax`](Self::softmax), without overflow.
-    #[track_caller]
-    pub fn log_softmax(&self, axis: isize) -> Self {
-        let (x, axes) = (self.cast(DType::F32), self.axes("log_softmax", axis));
-        let shifted = &x - x.exponent_shift(&axes);
-        &shifted - shifted.exp().sum_keepdim(axes).log()
-    }
-
-    /// A softmax. A row that is all -∞ gives zeros if `allow_empty`, and NaN as in PyTorch if not.
-    #[track_caller]
-    pub(in crate::tensor) fn normalised_exponentials(
-        &self,
-        axes: Vec<usize>,
-        allow_empty: bool,
-    ) -> Self {
-        let x = self.cast(DType::F32);
-        let exponentials = (&x - x.exponent_shift(&axes)).exp();
-        let mut total = exponentials.sum_keepdim(&axes);
-        if allow_empty {
-            // The greatest term is 1, so no other row is affected.
-            total = total.maximum(total.literal(0.5));
-        }
-        let value = exponentials / total;
-        match axes[..] {
-            [axis] => x.derive(
-                Op::Alias(Derivative::Softmax { axis }),
-                &[&value, &x],
-                x.shape(),
-                DType::F32,
-            ),
-            _ => value,
-        }
     }
 }

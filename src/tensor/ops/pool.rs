@@ -1,6 +1,7 @@
 //! Pools, as reductions over a view of sliding windows.
 
-use super::window::{Sliding, Window, sliding_setters};
+use super::window::{Sliding, sliding_setters};
+use crate::graph::Window;
 use crate::tensor::{PerAxis, Tensor};
 
 /// The options of a pool.

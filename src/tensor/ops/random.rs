@@ -14,10 +14,22 @@ impl Tensor {
     /// Floats drawn uniformly from `[0, 1)`. Beyond 2³² elements they repeat.
     #[track_caller]
     pub fn rand(device: &Device, shape: impl AsRef<[usize]>) -> Self {
-        let (shape, key) = (shape.as_ref(), device.next_random_key());
-        let mut bits = Self::positions(device, shape);
-        for half in [key as i32, (key >> 32) as i32] {
-            let half = Self::full(device, shape, half);
+        let [low, high] = Self::random_key(device, shape.as_ref());
+        Self::hashed_positions(shape.as_ref(), [&low, &high])
+    }
+
+    /// The two halves of the device's next key, each filling a shape.
+    #[track_caller]
+    pub(in crate::tensor) fn random_key(device: &Device, shape: &[usize]) -> [Self; 2] {
+        let key = device.next_random_key();
+        [Self::full(device, shape, key as i32), Self::full(device, shape, (key >> 32) as i32)]
+    }
+
+    #[track_caller]
+    pub(in crate::tensor) fn hashed_positions(shape: &[usize], key: [&Self; 2]) -> Self {
+        let mut bits = Self::positions(key[0].device(), shape);
+        for half in key {
+            let half = half.broadcast_to(shape);
             bits = bits.derive(Op::Binary(BinaryOp::Mix), &[&bits, &half], shape, DType::I32);
         }
         bits.unary(UnaryOp::Uniform, DType::F32)
@@ -51,11 +63,14 @@ impl Tensor {
     /// If `p` is not between 0 and 1.
     #[track_caller]
     pub fn dropout(&self, p: f64) -> Self {
-        assert!((0.0..=1.0).contains(&p), "dropout: {p} is not a probability");
-        if p == 0.0 {
-            return self.clone();
-        }
-        let scale = if p < 1.0 { 1.0 / (1.0 - p) } else { 0.0 };
-        (self * scale).masked_fill(&Self::rand(self.device(), self.shape()).lt(p), 0.0)
+        let Some(boost) = dropout_boost(p) else { return self.clone() };
+        (self * boost).masked_fill(&Self::rand(self.device(), self.shape()).lt(p), 0.0)
     }
+}
+
+/// The factor on what dropout keeps, unless it drops nothing.
+#[track_caller]
+pub(in crate::tensor) fn dropout_boost(p: f64) -> Option<f64> {
+    assert!((0.0..=1.0).contains(&p), "dropout: {p} is not a probability");
+    (p > 0.0).then(|| if p < 1.0 { 1.0 / (1.0 - p) } else { 0.0 })
 }

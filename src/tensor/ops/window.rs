@@ -1,7 +1,7 @@
 //! Sliding windows, which convolutions and pools are made of.
 
 use crate::graph::shape::with_axis;
-use crate::graph::{Derivative, Op};
+use crate::graph::{Derivative, Op, Window};
 use crate::tensor::Tensor;
 
 /// The settings that convolutions and pools share. Each has one entry, or one for each axis.
@@ -44,24 +44,6 @@ macro_rules! sliding_setters {
 }
 
 pub(in crate::tensor) use sliding_setters;
-
-/// How windows slide along one axis.
-#[derive(Clone, Copy)]
-pub(in crate::tensor) struct Window {
-    pub size: usize,
-    pub stride: usize,
-    pub dilation: usize,
-    pub padding: usize,
-    /// How many there are.
-    pub count: usize,
-}
-
-impl Window {
-    /// The length of padded input that they cover.
-    fn reach(&self) -> usize {
-        (self.count - 1) * self.stride + (self.size - 1) * self.dilation + 1
-    }
-}
 
 impl Sliding {
     /// The windows of `sizes` over the last `axes` axes of `shape`.

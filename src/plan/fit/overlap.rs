@@ -1,0 +1,98 @@
+//! Overlap: start fetches early and wait for stores late, so that kernels run meanwhile.
+//!
+//! A range that is in flight stays reserved, so a transfer stretches only into spare room.
+
+use rustc_hash::FxHashMap;
+
+use super::timeline::{Timeline, live_bytes};
+use crate::graph::TierCosts;
+use crate::plan::tile::Tiling;
+
+/// The most runs that a transfer may span. It bounds the time that this pass takes.
+const MAX_SPAN: usize = 64;
+
+pub(super) fn overlap(timeline: &mut Timeline, tiling: &Tiling, tier: &TierCosts, limit: u64) {
+    let live = live_bytes(&timeline.slots, timeline.runs.len());
+    let mut clock = vec![0.0];
+    for (at, run) in timeline.runs.iter().enumerate() {
+        clock.push(clock[at] + tiling.cell(run.tile).seconds);
+    }
+    let mut stretcher = Stretcher { live, timeline, clock, tier, limit };
+    // Short spans go first, so that neither direction takes all the room.
+    for span in [1, 4, MAX_SPAN] {
+        stretcher.hoist_fetches(span);
+        stretcher.delay_waits(span);
+    }
+    timeline.peak = stretcher.live.iter().copied().max().unwrap_or(0);
+}
+
+struct Stretcher<'a> {
+    timeline: &'a mut Timeline,
+    /// When each run starts, if none waits, and when the last ends.
+    clock: Vec<f64>,
+    tier: &'a TierCosts,
+    live: Vec<u64>,
+    limit: u64,
+}
+
+impl Stretcher<'_> {
+    fn reserve(&mut self, run: usize, bytes: u64) -> bool {
+        let fits = self.live[run] + bytes <= self.limit;
+        self.live[run] += if fits { bytes } else { 0 };
+        fits
+    }
+
+    /// Whether a move takes longer than the runs that it spans.
+    fn is_exposed(&self, id: usize) -> bool {
+        let Timeline { moves, slots, .. } = &*self.timeline;
+        let covered = self.clock[moves[id].ends] - self.clock[moves[id].starts];
+        covered < self.tier.seconds(slots[moves[id].slot].bytes, moves[id].is_fetch)
+    }
+
+    fn hoist_fetches(&mut self, span: usize) {
+        let mut stored_at = FxHashMap::default();
+        for id in 0..self.timeline.moves.len() {
+            let transfer = self.timeline.moves[id];
+            if !transfer.is_fetch {
+                stored_at.insert(transfer.piece, transfer.ends);
+                continue;
+            }
+            let earliest = stored_at
+                .get(&transfer.piece)
+                .map_or(0, |at| *at)
+                .max(transfer.ends.saturating_sub(span));
+            for run in (earliest..transfer.starts).rev() {
+                if !self.is_exposed(id)
+                    || !self.reserve(run, self.timeline.slots[transfer.slot].bytes)
+                {
+                    break;
+                }
+                self.timeline.moves[id].starts = run;
+                self.timeline.slots[transfer.slot].first = run;
+            }
+        }
+    }
+
+    fn delay_waits(&mut self, span: usize) {
+        // A piece that is made again beside its sibling can be stored twice without a fetch between.
+        let mut moved_next_at = FxHashMap::default();
+        for id in (0..self.timeline.moves.len()).rev() {
+            let transfer = self.timeline.moves[id];
+            // Between two runs, a store begins before an earlier one is waited for.
+            let deadline = transfer.starts.saturating_sub(usize::from(!transfer.is_fetch));
+            let next = moved_next_at.insert(transfer.piece, deadline);
+            if transfer.is_fetch {
+                continue;
+            }
+            let latest = next.unwrap_or(self.timeline.runs.len()).min(transfer.starts + span);
+            for run in transfer.ends..latest {
+                let slot = self.timeline.slots[transfer.slot];
+                if !self.is_exposed(id) || (run > slot.last && !self.reserve(run, slot.bytes)) {
+                    break;
+                }
+                self.timeline.moves[id].ends = run + 1;
+                self.timeline.slots[transfer.slot].last = slot.last.max(run);
+            }
+        }
+    }
+}

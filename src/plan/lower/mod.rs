@@ -1,0 +1,36 @@
+//! Lower: turn a graph into a [`Program`] of loop nests, one for each value that is stored.
+
+mod call;
+mod fuse;
+mod grain;
+mod print;
+mod program;
+mod reason;
+mod sequence;
+mod stage;
+
+pub(super) use call::{Call, Part};
+pub(crate) use fuse::{Credit, Fused};
+pub(super) use program::{Access, Operation, OperationId, Program};
+pub(crate) use program::{Storage, Value, ValueId};
+pub(crate) use reason::Reason;
+pub(super) use sequence::{Dependencies, overwritten_values};
+
+use super::rewrite::Simplified;
+use super::{Failure, Observer};
+use crate::graph::Profile;
+
+pub(super) fn lower(
+    simplified: &Simplified,
+    profile: &Profile,
+    observer: &dyn Observer,
+) -> Result<Program, Failure> {
+    let mut program = fuse::fuse(simplified, profile)?;
+    grain::keep_rows_whole(&mut program, &profile.limits);
+    observer.after("fuse", &program);
+    stage::stage(&mut program, &profile.costs);
+    observer.after("stage", &program);
+    sequence::sequence(&mut program, profile.optimize);
+    observer.after("sequence", &program);
+    Ok(program)
+}

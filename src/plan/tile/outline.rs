@@ -1,0 +1,246 @@
+//! Gives each value its partition and each operation its pattern, solving each only once.
+
+use std::rc::Rc;
+
+use rustc_hash::{FxHashMap, FxHashSet};
+
+use super::bisect::{Partition, cuts_around};
+use super::classes::{Class, classify};
+use super::pattern::{Cell, Effect, Operand, Pattern};
+use super::{bisect, call, nest};
+use crate::graph::kernel::KernelKind;
+use crate::graph::{DType, Few, Profile, TierCosts};
+use crate::plan::lower::{Operation, Program};
+
+/// A transient value is cut into pieces of this many elements...
+const TRANSIENT_PIECE: usize = 1 << 21;
+/// ...unless that gives more than this many, and they are small beside the step's other values.
+const TRANSIENT_PIECES: usize = 256;
+
+/// A tiling, at a cost that follows the number of operations rather than of tiles.
+pub(in crate::plan) struct Outline {
+    /// One for each value.
+    pub(super) partitions: Vec<Option<Rc<Partition>>>,
+    /// One for each operation.
+    pub(super) patterns: Vec<Rc<Pattern>>,
+    pub tiles: usize,
+    /// The time of the kernels, if nothing is computed twice.
+    pub seconds: f64,
+    /// No smaller arena can run it.
+    pub working_set: u64,
+    /// The elements in the largest piece that passes through the arena, or the most that was asked for.
+    pub largest_piece: usize,
+}
+
+impl Outline {
+    /// The time to move, once, each streamed value that is written or wholly read.
+    pub fn streaming_seconds(&self, program: &Program, tier: &TierCosts) -> f64 {
+        let (mut seen, mut seconds) = (vec![false; program.values.len()], 0.0);
+        for (operation, pattern) in program.operations.iter().zip(&self.patterns) {
+            for (at, access) in operation.accesses.iter().enumerate() {
+                let Some(value) = access.value.filter(|&id| program.values[id].streamed) else {
+                    continue;
+                };
+                if pattern.covers[at] && !std::mem::replace(&mut seen[value], true) {
+                    let partition = self.partitions[value].as_ref().expect("it has been cut");
+                    let is_fetch = at >= operation.result_count();
+                    let each = |number| tier.seconds(partition.bytes(number), is_fetch);
+                    seconds += (0..partition.count()).map(each).sum::<f64>();
+                }
+            }
+        }
+        seconds
+    }
+}
+
+/// All that a pattern depends on.
+#[derive(PartialEq, Eq, Hash)]
+struct Situation {
+    class: Class,
+    /// For each access, its value's partition if that is known, and whether it is in the arena.
+    operands: Few<(Option<*const Partition>, bool)>,
+    /// The access whose cuts a temporary result follows if it can.
+    leader: Option<usize>,
+    /// The most elements in a piece of a temporary result.
+    limit: usize,
+}
+
+/// It remembers its patterns, for every piece size and residency of one lowered program.
+pub(in crate::plan) struct Tiler<'a> {
+    profile: &'a Profile,
+    classes: Vec<Class>,
+    /// Equal partitions are one allocation, so that their addresses tell them apart.
+    partitions: FxHashSet<Rc<Partition>>,
+    patterns: FxHashMap<Situation, Rc<Pattern>>,
+    /// The elements in the largest temporary that is not transient.
+    largest_value: usize,
+}
+
+impl<'a> Tiler<'a> {
+    pub fn new(program: &Program, profile: &'a Profile) -> Self {
+        let temporaries = (0..program.values.len()).filter(|&id| program.is_temporary(id));
+        let lasting = temporaries.map(|id| &program.values[id]).filter(|value| !value.transient);
+        Self {
+            profile,
+            classes: classify(program),
+            partitions: FxHashSet::default(),
+            patterns: FxHashMap::default(),
+            largest_value: lasting.map(|value| value.len()).max().unwrap_or(0),
+        }
+    }
+
+    /// Cuts what passes through the arena to at most `piece_len` elements. `None` if that takes
+    /// over `max_tiles` tiles.
+    pub fn outline(
+        &mut self,
+        program: &Program,
+        piece_len: usize,
+        max_tiles: usize,
+    ) -> Option<Outline> {
+        let mut partitions = Vec::with_capacity(program.values.len());
+        for (id, value) in program.values.iter().enumerate() {
+            let cuts = match value.streamed {
+                true if value.len() / piece_len > max_tiles => return None,
+                true => Some(value.cuts(piece_len)),
+                false if program.is_temporary(id) => None,
+                false => Some(self.profile.limits.pages(&value.shape)),
+            };
+            partitions.push(cuts.map(|cuts| self.partition(cuts, value.dtype)));
+        }
+        let (patterns, tiles, seconds, working_set, largest_piece) = Default::default();
+        let mut outline =
+            Outline { partitions, patterns, tiles, seconds, working_set, largest_piece };
+        for (operation, class) in program.operations.iter().zip(self.classes.clone()) {
+            let situation = self.situation(program, operation, class, &outline, piece_len);
+            let pattern = match self.patterns.get(&situation) {
+                Some(known) => known.clone(),
+                None => {
+                    let spare = max_tiles - outline.tiles;
+                    let pattern =
+                        Rc::new(self.solve(program, operation, &situation, &outline, spare)?);
+                    self.patterns.insert(situation, pattern.clone());
+                    pattern
+                }
+            };
+            for (result, partition) in operation.results().zip(&pattern.results) {
+                outline.partitions[result] = Some(partition.clone());
+            }
+            outline.tiles =
+                Some(outline.tiles + pattern.cells.len()).filter(|&n| n <= max_tiles)?;
+            outline.seconds += pattern.seconds;
+            outline.working_set = outline.working_set.max(pattern.working_set);
+            // A composite's rows stay whole however small the other pieces get.
+            outline.largest_piece = outline.largest_piece.max(pattern.largest_piece).min(piece_len);
+            outline.patterns.push(pattern);
+        }
+        Some(outline)
+    }
+
+    fn partition(&mut self, cuts: Vec<usize>, dtype: DType) -> Rc<Partition> {
+        let partition = Partition { cuts, dtype };
+        self.partitions.get(&partition).cloned().unwrap_or_else(|| {
+            let partition = Rc::new(partition);
+            self.partitions.insert(partition.clone());
+            partition
+        })
+    }
+
+    fn situation(
+        &self,
+        program: &Program,
+        operation: &Operation,
+        class: Class,
+        outline: &Outline,
+        piece_len: usize,
+    ) -> Situation {
+        let values = operation.accesses.iter().map(|access| access.value);
+        let partition = |value: usize| outline.partitions[value].as_ref();
+        let operands = values.clone().map(|value| {
+            (
+                value.and_then(partition).map(Rc::as_ptr),
+                value.is_some_and(|v| program.is_in_arena(v)),
+            )
+        });
+        let result = &program.values[operation.result()];
+        let limit = match result.transient {
+            _ if operation.call.is_some() => piece_len,
+            _ if !program.is_temporary(operation.result()) => 0,
+            true => {
+                let coarse = (result.len() / TRANSIENT_PIECES).min(self.largest_value / 4);
+                piece_len.min(coarse.max(TRANSIENT_PIECE)).min(result.len())
+            }
+            false => piece_len.min(result.len()),
+        };
+        // A product starts afresh, which keeps one large value from cutting up the whole graph.
+        let inherits = matches!(operation.kind, KernelKind::Map | KernelKind::Reduce(_));
+        let leader = (values.enumerate().skip(1).filter(|_| inherits))
+            .filter_map(|(at, value)| Some((at, value?)))
+            .filter(|&(_, v)| program.is_in_arena(v) && partition(v).is_some_and(|p| p.count() > 1))
+            .max_by_key(|&(_, value)| program.values[value].len());
+        Situation { class, operands: operands.collect(), leader: leader.map(|(at, _)| at), limit }
+    }
+
+    fn solve(
+        &mut self,
+        program: &Program,
+        operation: &Operation,
+        situation: &Situation,
+        outline: &Outline,
+        max_tiles: usize,
+    ) -> Option<Pattern> {
+        let (limits, limit, count) =
+            (&self.profile.limits, situation.limit, operation.result_count());
+        let values = operation.accesses.iter().map(|access| access.value);
+        let mut partitions: Vec<Option<Rc<Partition>>> =
+            values.map(|value| outline.partitions[value?].clone()).collect();
+        let cells = if let Some(call) = &operation.call {
+            let operands = borrowed(&partitions[count..]);
+            let boxes = call::boxes(operation, call, &operands, (limits, limit), max_tiles)?;
+            for (at, result) in operation.results().enumerate() {
+                let written = boxes.iter().map(|ranges| operation.accesses[at].footprint(ranges));
+                partitions[at] =
+                    Some(self.partition(cuts_around(written), program.values[result].dtype));
+            }
+            let partitions = borrowed(&partitions);
+            let cell = |ranges: Vec<_>| {
+                let pieces = nest::passes(operation, &partitions, &ranges).remove(0);
+                let continues = bisect::continues(operation, &ranges);
+                Cell::new(
+                    ranges,
+                    pieces,
+                    if continues { Effect::Accumulate } else { Effect::Store },
+                )
+            };
+            boxes.into_iter().map(cell).collect()
+        } else {
+            if partitions[0].is_none() {
+                let result = &program.values[operation.result()];
+                if result.len() / limit > max_tiles {
+                    return None;
+                }
+                let leader = situation
+                    .leader
+                    .and_then(|at| Some((&operation.accesses[at], partitions[at].as_deref()?)));
+                let inherited = leader
+                    .and_then(|leader| nest::inherited_cuts(operation, leader, result, limit));
+                let cuts = inherited.unwrap_or_else(|| result.cuts(limit));
+                partitions[0] = Some(self.partition(cuts, result.dtype));
+            }
+            nest::cells(operation, &borrowed(&partitions), limits, max_tiles)?
+        };
+        // Partial sums are never rounded, so a 16-bit result that is cut along its depth stays wide.
+        if cells.iter().any(|cell| cell.effect == Effect::Accumulate) {
+            for result in partitions[..count].iter_mut().flatten() {
+                *result = self.partition(result.cuts.clone(), result.dtype.widened());
+            }
+        }
+        let operands = partitions.into_iter().zip(&situation.operands).map(
+            |(partition, &(_, is_in_arena))| Some(Operand { partition: partition?, is_in_arena }),
+        );
+        Some(Pattern::new(operation, cells, &Vec::from_iter(operands), self.profile))
+    }
+}
+
+fn borrowed(partitions: &[Option<Rc<Partition>>]) -> Vec<Option<&Partition>> {
+    partitions.iter().map(Option::as_deref).collect()
+}

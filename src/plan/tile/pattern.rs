@@ -1,0 +1,163 @@
+//! The tiles of an operation and what they cost, without the names of its values.
+
+use std::ops::Range;
+use std::rc::Rc;
+
+use super::bisect::{Partition, points};
+use crate::graph::kernel::KernelKind;
+use crate::graph::{DType, Few, Products, Profile, Unit, WORD, Work, aligned};
+use crate::plan::lower::Operation;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(in crate::plan) enum Effect {
+    /// Zeroes the piece that a scatter adds to, and reads nothing.
+    Clear,
+    Store,
+    Accumulate,
+}
+
+/// A box of a loop nest, which one launch covers.
+#[derive(Debug)]
+pub(in crate::plan) struct Cell {
+    pub ranges: Vec<Range<usize>>,
+    /// For each access, which of its value's pieces it stays in.
+    pub pieces: Few<Option<usize>>,
+    pub effect: Effect,
+    pub flops: u64,
+    pub seconds: f64,
+    /// Memory that a product is faster with, or that a custom operator cannot do without.
+    pub workspace_bytes: u64,
+}
+
+impl Cell {
+    /// One that has yet to be priced.
+    pub(super) fn new(
+        ranges: Vec<Range<usize>>,
+        pieces: Few<Option<usize>>,
+        effect: Effect,
+    ) -> Self {
+        Self { ranges, pieces, effect, flops: 0, seconds: 0.0, workspace_bytes: 0 }
+    }
+
+    pub fn points(&self) -> u64 {
+        points(&self.ranges)
+    }
+
+    fn price(&mut self, operation: &Operation, operands: &[Option<Operand>], profile: &Profile) {
+        (self.flops, self.workspace_bytes) = match &operation.call {
+            Some(call) => {
+                let scratch = call.scratch(&self.ranges).map(|len| aligned(len.max(1), DType::F32));
+                (call.flops(&self.ranges), scratch.unwrap_or(0))
+            }
+            None if self.effect == Effect::Clear => (0, 0),
+            None => (
+                self.points() * operation.flops_per_point(),
+                self.product_workspace(operation, &profile.products),
+            ),
+        };
+        let dtype = |read: usize| {
+            operands[operation.result_count() + read].as_ref().map(|o| o.partition.dtype)
+        };
+        let factors = || dtype(0).filter(|_| dtype(0) == dtype(1)).unwrap_or(DType::F32);
+        let unit = match operation.kind {
+            KernelKind::Matmul => Unit::Product(factors()),
+            KernelKind::Attention(_) => Unit::Attention(factors()),
+            _ => Unit::Pointwise,
+        };
+        let bytes = self.traffic(operation, operands);
+        self.seconds = profile.costs.seconds(Work { unit, flops: self.flops, bytes });
+    }
+
+    /// The bytes that it reads and writes.
+    fn traffic(&self, operation: &Operation, operands: &[Option<Operand>]) -> u64 {
+        if self.effect == Effect::Clear {
+            return self.points() * WORD;
+        }
+        let each = operation.accesses.iter().zip(operands).enumerate();
+        let each = each.filter_map(|(at, (access, operand))| {
+            let axes = self.ranges.iter().zip(&access.strides);
+            let rows = points(axes.filter(|(_, stride)| **stride != 0).map(|(range, _)| range));
+            let width = if operation.call.is_some() { access.row_width() } else { 1 };
+            let is_read_too = at < operation.result_count() && self.effect == Effect::Accumulate;
+            let bytes = operand.as_ref()?.partition.dtype.bytes() << u32::from(is_read_too);
+            Some(rows.saturating_mul(width as u64 * bytes))
+        });
+        each.fold(0, u64::saturating_add)
+    }
+
+    /// Room for a deep product to sum its depth in parallel parts. It shrinks with the tile.
+    fn product_workspace(&self, operation: &Operation, products: &Products) -> u64 {
+        const PARTS: u64 = 16;
+        const LEAST_DEPTH: u64 = 512;
+        let (KernelKind::Matmul, [.., m, n, k]) = (operation.kind, &self.ranges[..]) else {
+            return 0;
+        };
+        let [m, n, k] = [m, n, k].map(|range| range.len() as u64);
+        let bytes = aligned(
+            (PARTS * m * n).min((m + n) * k / 2).min(products.workspace_bytes / WORD) as usize,
+            DType::F32,
+        );
+        if k >= LEAST_DEPTH && bytes >= 2 * WORD * self.points() / k { bytes } else { 0 }
+    }
+}
+
+/// What a pattern knows of the value behind an access.
+pub(super) struct Operand {
+    pub partition: Rc<Partition>,
+    pub is_in_arena: bool,
+}
+
+pub(super) struct Pattern {
+    /// Those that write one piece have to run in this order.
+    pub cells: Vec<Cell>,
+    pub results: Vec<Rc<Partition>>,
+    pub seconds: f64,
+    /// No arena with fewer bytes can run all of the cells.
+    pub working_set: u64,
+    /// The elements in the largest piece that passes through the arena.
+    pub largest_piece: usize,
+    /// For each access, whether it touches every piece of its value.
+    pub covers: Vec<bool>,
+}
+
+impl Pattern {
+    /// `operands` has one for each access.
+    pub fn new(
+        operation: &Operation,
+        mut cells: Vec<Cell>,
+        operands: &[Option<Operand>],
+        profile: &Profile,
+    ) -> Self {
+        let count = |operand: &Option<Operand>| operand.as_ref().map_or(0, |o| o.partition.count());
+        let mut touched: Vec<Vec<bool>> = operands.iter().map(|o| vec![false; count(o)]).collect();
+        let (mut working_set, mut largest_piece) = (0, 0);
+        for cell in &mut cells {
+            cell.price(operation, operands, profile);
+            let (mut seen, mut written, mut read) = (Few::new(), 0, 0);
+            for (at, (operand, &number)) in operands.iter().zip(&cell.pieces).enumerate() {
+                let (Some(operand), Some(number)) = (operand, number) else { continue };
+                touched[at][number] = true;
+                let piece = (operation.accesses[at].value, number);
+                if operand.is_in_arena && !seen.contains(&piece) {
+                    seen.push(piece);
+                    let total =
+                        if at < operation.result_count() { &mut written } else { &mut read };
+                    *total += operand.partition.bytes(number);
+                    largest_piece = largest_piece.max(operand.partition.piece(number).len());
+                }
+            }
+            // A map may overwrite an input.
+            let is_map = operation.kind == KernelKind::Map;
+            working_set = working_set.max(if is_map { read.max(written) } else { read + written });
+        }
+        let results = operands[..operation.result_count()].iter().flatten();
+        Self {
+            seconds: cells.iter().map(|cell| cell.seconds).sum(),
+            cells,
+            results: results.map(|result| result.partition.clone()).collect(),
+            working_set,
+            largest_piece,
+            covers: touched.iter().map(|pieces| !pieces.contains(&false)).collect(),
+        }
+    }
+}
