@@ -139,7 +139,7 @@ pub(super) fn unary(op: UnaryOp, dtype: DType, out: &mut [u32], a: &[u32]) {
         UnaryOp::ToBf16 => map!(out, a, |x: f32| math::to_bf16(x)),
         UnaryOp::ToF16 => map!(out, a, |x: f32| half::f16::from_f32(x)),
         UnaryOp::Widen => out.copy_from_slice(a),
-        UnaryOp::Uniform => map!(out, a, |x: i32| ((x >> 8) & 0xff_ffff) as f32 / (1 << 24) as f32),
+        UnaryOp::Uniform => map!(out, a, |x: i32| math::uniform(x.cast_unsigned())),
     }
 }
 

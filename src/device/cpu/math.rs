@@ -121,6 +121,12 @@ pub(super) fn mix(a: u32, b: u32) -> u32 {
     x ^ (x >> 16)
 }
 
+/// The top 24 bits, as a fraction.
+#[inline(always)]
+pub(super) fn uniform(bits: u32) -> f32 {
+    (bits >> 8) as f32 / (1 << 24) as f32
+}
+
 /// The nearest bfloat16, with ties to even. Unlike `half`'s, it has no branch, so it vectorises.
 #[inline(always)]
 pub(super) fn to_bf16(x: f32) -> f32 {

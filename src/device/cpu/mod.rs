@@ -1,5 +1,7 @@
-//! The CPU: fused expressions in SIMD blocks, products through `gemm`, and rayon for threads.
+//! The CPU: fused expressions in SIMD blocks, products through `gemm`, fused attention, and rayon for
+//! threads.
 
+mod attention;
 mod block;
 mod blocking;
 mod branches;
@@ -52,7 +54,7 @@ impl Cpu {
             costs: Costs::CPU,
             products: Products { folds_axes: true, ..Products::default() },
             runs_chains: false,
-            composites: Composites::default(),
+            composites: Composites { attention: Some(attention::NATIVE) },
             free_bytes: free_host_bytes(),
             staging_bytes: 0,
         };
@@ -131,6 +133,9 @@ impl Backend for Cpu {
                 unsafe {
                     match kernel.kind {
                         KernelKind::Matmul => matmul::run(kernel, launch, &bindings),
+                        KernelKind::Attention(attention) => {
+                            attention::run(attention, kernel, launch, &bindings, batch.arguments);
+                        }
                         KernelKind::Custom => custom::run(kernel, launch, &bindings),
                         _ => loops::run(kernel, launch, &bindings, batch.arguments),
                     }

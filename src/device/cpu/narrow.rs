@@ -79,7 +79,7 @@ impl Narrow<'_> {
     ///
     /// # Safety
     /// Nothing else may touch those meanwhile.
-    unsafe fn store_row(self, first: i32, step: i32, words: &[u32]) {
+    pub unsafe fn store_row(self, first: i32, step: i32, words: &[u32]) {
         if step != 1 {
             let lanes = words.iter().zip(0i32..);
             // SAFETY: passed on to the caller.
