@@ -25,6 +25,30 @@ def normalise(norm: Callable[..., Tensor]) -> Callable[..., Tensor]:
     return lambda x, *rest, last_dims, eps: norm(x, x.shape[-last_dims:], *rest, eps=eps)
 
 
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+    documents: Tensor | None = None,
+    *,
+    causal: bool,
+    window: int | None = None,
+    scale: float | None = None,
+) -> Tensor:
+    """PyTorch has no windows or documents, so all that hides a key goes into one mask."""
+    distance = torch.arange(k.size(-2)) - torch.arange(q.size(-2))[:, None]
+    visible = distance <= 0 if causal else torch.ones_like(distance, dtype=torch.bool)
+    if window is not None:
+        visible = visible & (distance.abs() < window)
+    if documents is not None:
+        visible = visible & (documents[..., None, :, None] == documents[..., None, None, :])
+    if mask is not None:
+        visible = mask.where(visible, -math.inf) if mask.is_floating_point() else mask & visible
+    is_grouped = q.dim() == k.dim() == 4
+    return F.scaled_dot_product_attention(q, k, v, visible, scale=scale, enable_gqa=is_grouped)
+
+
 # Every other operator is the function of its name in `torch.nn.functional` or `torch`.
 RENAMED: dict[str, Callable[..., Tensor]] = {
     "gelu": lambda x, tanh: F.gelu(x, approximate="tanh" if tanh else "none"),
@@ -45,9 +69,7 @@ RENAMED: dict[str, Callable[..., Tensor]] = {
     "layer_norm": normalise(F.layer_norm),
     "rms_norm": normalise(F.rms_norm),
     "group_norm": lambda x, weight, bias, groups, eps: F.group_norm(x, groups, weight, bias, eps),
-    "attention": lambda q, k, v, mask, causal: F.scaled_dot_product_attention(
-        q, k, v, mask, is_causal=causal, enable_gqa=q.dim() == k.dim() == 4
-    ),
+    "attention": attention,
 }
 
 
@@ -164,6 +186,24 @@ def layers() -> Iterator[Sample]:
     yield "attention", [q[0, :2], k, v, floats(2, 1, 7, 9)], {"causal": False}
 
 
+def restricted_attention() -> Iterator[Sample]:
+    def inputs(batch: int, heads: int, group: int, queries: int, keys: int) -> list[Tensor]:
+        q = floats(batch, heads * group, queries, 3)
+        return [q, floats(batch, heads, keys, 3), floats(batch, heads, keys, 2)]
+
+    yield "attention", [*inputs(1, 1, 2, 17, 17), None], {"causal": True, "window": 4}
+    # The last queries are beyond the reach of every key.
+    yield "attention", [*inputs(1, 1, 1, 19, 9), None], {"causal": False, "window": 3}
+    packed = torch.tensor([[0, 0, 0, 1, 1, 1, 1, 2, 2], [5, 5, 5, 5, 5, 5, 3, 3, 3]])
+    yield "attention", [*inputs(2, 1, 2, 9, 9), None, packed], {"causal": True}
+    scattered, options = indices(3, 11) - 1, {"causal": False, "window": 6, "scale": 0.75}
+    yield "attention", [*inputs(1, 2, 1, 11, 11), floats(11), scattered], options
+    blinding = (floats(5, 7) > -1) & torch.tensor([True, False, True, True, False])[:, None]
+    yield "attention", [*inputs(1, 1, 3, 5, 7), blinding], {"causal": False}
+    yield "attention", [*inputs(1, 1, 3, 1, 65), floats(65) > -1], {"causal": False}
+    yield "attention", [*inputs(1, 1, 1, 33, 18), None], {"causal": True}
+
+
 def encode(tensor: Tensor | None) -> Attributes | None:
     if tensor is None:
         return None
@@ -208,7 +248,7 @@ def make_case(number: int, sample: Sample) -> Attributes:
 
 def main() -> None:
     torch.manual_seed(0)
-    groups = [pointwise, reductions, rearrangements, products, windows, layers]
+    groups = [pointwise, reductions, rearrangements, products, windows, layers, restricted_attention]
     samples = [sample for group in groups for sample in group()]
     cases = (make_case(number, sample) for number, sample in enumerate(samples))
     lines = (json.dumps(case, separators=(",", ":")) + "\n" for case in cases)

@@ -155,6 +155,10 @@ pub fn apply(operation: &Operation, values: &[Tensor]) -> Result<Tensor, String>
             let options = optional(3)
                 .into_iter()
                 .fold(Attention::new().causal(o.get("causal")), Attention::mask);
+            let options =
+                o.get::<Option<usize>>("window").into_iter().fold(options, Attention::window);
+            let options = o.get::<Option<f64>>("scale").into_iter().fold(options, Attention::scale);
+            let options = optional(4).into_iter().fold(options, Attention::documents);
             x.attention(operand(1), operand(2), options)
         }
         other => return Err(format!("the operator `{other}` is unknown")),

@@ -6,6 +6,7 @@ mod fuzz;
 mod support;
 
 mod api;
+mod attention;
 mod budget;
 #[cfg(feature = "cli")]
 mod command;
