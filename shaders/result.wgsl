@@ -1,8 +1,8 @@
-// The result is bound as words, because storing part of a vector may rewrite all of it.
+// A result is bound as words, because storing part of a vector may rewrite all of it.
 
-@group(0) @binding(0) var<storage, read_write> memory0: array<u32>;
+@group(0) @binding(#) var<storage, read_write> memory#: array<u32>;
 
-fn word0(address: i32) -> u32 { return memory0[address]; }
-fn vector0(first: i32) -> vec4<u32> {
-    return vec4(memory0[first], memory0[first + 1], memory0[first + 2], memory0[first + 3]);
+fn word#(address: i32) -> u32 { return memory#[address]; }
+fn vector#(first: i32) -> vec4<u32> {
+    return vec4(memory#[first], memory#[first + 1], memory#[first + 2], memory#[first + 3]);
 }

@@ -27,6 +27,17 @@ struct alignas(16) uint4 {
 
 inline void __syncthreads() { simulated_barrier(); }
 
+inline int __syncthreads_or(int vote) {
+    static bool any;
+    any |= vote != 0;
+    simulated_barrier();
+    const bool outcome = any;
+    simulated_barrier();
+    any = false;
+    simulated_barrier();
+    return outcome;
+}
+
 // Stricter than a GPU: the whole block has to shuffle together. Two banks take turns, so that no
 // thread overwrites a word that another has yet to read.
 inline unsigned __shfl_down_sync(unsigned, unsigned word, unsigned distance) {
@@ -56,6 +67,7 @@ inline int __float2int_rz(float x) {
 extern "C" {
 float fabsf(float), expf(float), logf(float), log1pf(float), sqrtf(float), tanhf(float);
 float sinf(float), cosf(float), erff(float), floorf(float), powf(float, float);
+float fmaxf(float, float), fmaf(float, float, float);
 }
 
 inline float rsqrtf(float x) { return 1.0f / sqrtf(x); }

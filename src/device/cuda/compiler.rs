@@ -10,6 +10,7 @@ use rayon::prelude::*;
 
 use super::cache;
 use super::loading::{Missing, missing};
+use crate::device::gpu::attention::AttentionKernels;
 use crate::device::gpu::chain::chain_source;
 use crate::device::gpu::custom::custom_cuda;
 use crate::device::gpu::{Dialect, Tile, source};
@@ -22,17 +23,32 @@ pub(super) const CUDA_C: Dialect = Dialect {
     tiles: [Tile::SMALL; 2],
     declare: "const auto",
     binding: "    unsigned* memory#;",
-    results: ["    unsigned* memory0;", include_str!("../../../kernels/narrow_result.cu")],
+    results: ["    unsigned* memory#;", include_str!("../../../kernels/narrow_result.cu")],
     word: ["memory#[/*{ADDRESS}*/]", "result_word(/*{ADDRESS}*/)"],
     load: "load</*{LAYOUT}*/>(memory#, ",
     loader: "",
     library: [include_str!("../../../kernels/math.cu"), include_str!("../../../kernels/narrow.cu")],
     common: include_str!("../../../kernels/common.cu"),
-    element: include_str!("../../../kernels/element.cu"),
+    element: concat!(
+        include_str!("../../../kernels/quad.cu"),
+        "\n",
+        include_str!("../../../kernels/element.cu")
+    ),
     map: include_str!("../../../kernels/map.cu"),
     reduce: ["", include_str!("../../../kernels/reduce.cu")],
     scatter: include_str!("../../../kernels/scatter.cu"),
     matmul: include_str!("../../../kernels/matmul.cu"),
+    attention: AttentionKernels {
+        shared: concat!(
+            include_str!("../../../kernels/quad.cu"),
+            "\n",
+            include_str!("../../../kernels/attention.cu")
+        ),
+        forward: include_str!("../../../kernels/attention_forward.cu"),
+        backward: include_str!("../../../kernels/attention_backward.cu"),
+        registers: 128,
+        slab: 4096,
+    },
     custom: custom_cuda,
 };
 

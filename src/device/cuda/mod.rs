@@ -20,12 +20,14 @@ use driver::{Context, Function, Memory};
 use futures::FutureExt;
 use stopwatch::Stopwatch;
 
+use super::gpu::attention::WIDEST_ROW;
 use super::gpu::chain::chain_dispatch;
 use super::gpu::dispatches;
 use super::{
     Backend, Batch, Buffer, Compiled, Description, DeviceKind, HostMemory, Ledger, Pending,
     Settings, Transfer, ready,
 };
+use crate::graph::composite::Native;
 use crate::graph::kernel::{Chain, Kernel, KernelKind, Launch, Region};
 use crate::graph::{Composites, Costs, Limits, Products};
 use crate::{Error, ErrorKind, Result};
@@ -71,6 +73,8 @@ impl Cuda {
         })?;
         // A card that drives a display has a watchdog, so no kernel may run for seconds.
         let limits = Limits { work: 1 << 38, iterations: 1 << 20, ..Limits::default() };
+        let limits = limits.min(settings.cap);
+        let attention = Native { widest_row: WIDEST_ROW, most_terms: limits.iterations };
         let (blas, products) = match settings.cublas && blas::is_installed() {
             true => (
                 Library::Installed { tf32: settings.tf32 },
@@ -85,12 +89,12 @@ impl Cuda {
         let description = Description {
             products,
             runs_chains: true,
-            composites: Composites::default(),
+            composites: Composites { attention: Some(attention) },
             kind: DeviceKind::Cuda,
             name: context.name()?,
             is_software: false,
             has_own_memory: !context.is_integrated()?,
-            limits: limits.min(settings.cap),
+            limits,
             costs: Costs::GPU,
             free_bytes: context.free_bytes()?.saturating_sub(DRIVER_RESERVE_BYTES),
             staging_bytes: 0,

@@ -1,5 +1,6 @@
 //! What differs between WGSL and CUDA C, and between the devices that run them.
 
+use super::attention::AttentionKernels;
 use super::quads::QUAD;
 use crate::graph::Custom;
 use crate::graph::kernel::{Kernel, KernelKind};
@@ -15,7 +16,7 @@ pub(in crate::device) struct Dialect {
     pub declare: &'static str,
     /// The declaration of a binding.
     pub binding: &'static str,
-    /// Those of binding 0, if the result is words and if it is 16-bit.
+    /// Those of a result's binding, if it is words and if it is 16-bit. Only binding 0 can be that.
     pub results: [&'static str; 2],
     /// The word at an `ADDRESS`. The second is for the binding of a 16-bit result.
     pub word: [&'static str; 2],
@@ -31,6 +32,7 @@ pub(in crate::device) struct Dialect {
     pub reduce: [&'static str; 2],
     pub scatter: &'static str,
     pub matmul: &'static str,
+    pub attention: AttentionKernels,
     /// The source of a custom operator, given the binding of each port.
     pub custom: fn(&Custom, &[usize]) -> String,
 }
@@ -38,13 +40,18 @@ pub(in crate::device) struct Dialect {
 impl Dialect {
     /// The points that a kernel's threads take at a time.
     pub(super) fn quad(&self, kernel: &Kernel) -> usize {
-        let by_quads = self.always_by_quads || kernel.is_large || kernel.kind == KernelKind::Matmul;
+        let by_quads = self.always_by_quads || kernel.is_large || is_tiled(kernel);
         if by_quads { QUAD } else { 1 }
     }
 
     pub(super) fn tile(&self, kernel: &Kernel) -> Tile {
         self.tiles[usize::from(kernel.is_large)]
     }
+}
+
+/// Whether a kernel walks its own tiles, rather than the points of a nest.
+pub(super) fn is_tiled(kernel: &Kernel) -> bool {
+    matches!(kernel.kind, KernelKind::Matmul | KernelKind::Attention(_))
 }
 
 /// The results of a product that one workgroup computes, down and across.
@@ -58,6 +65,15 @@ pub(in crate::device) struct Tile {
 impl Tile {
     /// 64 × 64, with which even a modest product fills a GPU.
     pub const SMALL: Self = Self { threads: [16, 16], blocks: [1, 1] };
+
+    pub(super) fn counts(self) -> Vec<(&'static str, usize)> {
+        vec![
+            ("THREADS_DOWN", self.threads[0]),
+            ("THREADS_ACROSS", self.threads[1]),
+            ("DOWN", self.blocks[0]),
+            ("ACROSS", self.blocks[1]),
+        ]
+    }
 
     pub fn sides(self) -> [usize; 2] {
         [0, 1].map(|side| self.threads[side] * self.blocks[side] * QUAD)

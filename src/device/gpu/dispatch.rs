@@ -1,7 +1,8 @@
 //! A launch as a GPU sees it: a count of workgroups, and a block of 32-bit arguments.
 
+use super::dialect::is_tiled;
 use super::quads::{in_quads, quad_axis, reciprocal};
-use super::{Dialect, Tile};
+use super::{Dialect, Tile, attention};
 use crate::graph::Limits;
 use crate::graph::kernel::{Kernel, KernelKind, Launch, WORKGROUP};
 
@@ -11,7 +12,7 @@ const HEADER: usize = 12;
 const FIRST_GROUP: usize = 0;
 
 /// Where each argument is: the header, the extents, each access, and the scalars. Except in a
-/// product, each access's step and each extent's reciprocal follow.
+/// tiled kernel, each access's step and each extent's reciprocal follow.
 #[derive(Clone, Copy)]
 pub(super) struct ArgumentLayout {
     rank: usize,
@@ -32,9 +33,13 @@ pub(super) enum Field {
 
 impl ArgumentLayout {
     pub fn of(kernel: &Kernel) -> Self {
-        let by_quads = kernel.kind != KernelKind::Matmul;
+        let by_quads = !is_tiled(kernel);
         let accesses = kernel.operands.len() + usize::from(by_quads);
-        Self { rank: kernel.rank, accesses, scalars: kernel.body.scalars(), by_quads }
+        let scalars = match kernel.kind {
+            KernelKind::Attention(_) => attention::SCALARS,
+            _ => kernel.body.scalars(),
+        };
+        Self { rank: kernel.rank, accesses, scalars, by_quads }
     }
 
     pub(super) fn extent(self, axis: usize) -> usize {
@@ -102,8 +107,11 @@ fn groups_and_arguments(
     limits: &Limits,
     dialect: &Dialect,
 ) -> (usize, Vec<i32>) {
-    if kernel.kind == KernelKind::Matmul {
-        let (groups, header) = product_geometry(kernel, launch, dialect.tile(kernel));
+    if is_tiled(kernel) {
+        let (groups, header) = match &kernel.kind {
+            KernelKind::Attention(attention) => attention::geometry(attention, launch, dialect),
+            _ => product_geometry(kernel, launch, dialect.tile(kernel)),
+        };
         return (groups, arguments(kernel, launch, header, scalars, None));
     }
     let (adjacent, by_quads) = (terms_are_adjacent(kernel, launch), dialect.quad(kernel) > 1);

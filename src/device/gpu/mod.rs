@@ -1,5 +1,6 @@
 //! What the wgpu and CUDA backends share: the holes in their kernels, and how those are launched.
 
+pub(super) mod attention;
 #[cfg(feature = "cuda")]
 pub(super) mod chain;
 pub(super) mod custom;

@@ -4,6 +4,7 @@
 //! languages differ only in a few snippets of their [`Dialect`].
 
 use super::Dialect;
+use super::attention::Tiling;
 use super::dispatch::{ArgumentLayout, Field};
 use super::template::{fill, unroll};
 use crate::graph::kernel::{Bounds, Instruction, Kernel, KernelKind, Operand, RESULT, Register};
@@ -24,8 +25,8 @@ pub(super) fn stage_source(kernel: &Kernel, dialect: &Dialect) -> String {
         Printer { kernel, dialect, layout: ArgumentLayout::of(kernel), lines: Vec::new() };
     let narrow = kernel.operands[RESULT].narrow;
     let bindings = (0..kernel.bindings()).map(|n| {
-        let snippet = if n == RESULT {
-            dialect.results[usize::from(narrow.is_some())]
+        let snippet = if n < kernel.results() {
+            dialect.results[usize::from(kernel.operands[n].narrow.is_some())]
         } else {
             dialect.binding
         };
@@ -45,23 +46,18 @@ pub(super) fn stage_source(kernel: &Kernel, dialect: &Dialect) -> String {
         KernelKind::Reduce(_) => &[dialect.element, dialect.reduce[0], dialect.reduce[1]],
         KernelKind::Scatter => &[dialect.element, dialect.scatter],
         KernelKind::Matmul => &[dialect.matmul],
-        KernelKind::Attention(_) | KernelKind::Custom | KernelKind::Chain => {
-            unreachable!("it has its own source")
-        }
+        KernelKind::Attention(attention) => &dialect.attention.files(attention.pass),
+        KernelKind::Custom | KernelKind::Chain => unreachable!("it has its own source"),
     };
-    holes.extend(if kernel.kind == KernelKind::Matmul {
-        printer.product()
-    } else {
-        printer.nest()
-    });
-    let tile = dialect.tile(kernel);
-    let counts = [
-        ("QUAD", dialect.quad(kernel)),
-        ("THREADS_DOWN", tile.threads[0]),
-        ("THREADS_ACROSS", tile.threads[1]),
-        ("DOWN", tile.blocks[0]),
-        ("ACROSS", tile.blocks[1]),
-    ];
+    let (own_holes, mut counts) = match &kernel.kind {
+        KernelKind::Matmul => (printer.product(), dialect.tile(kernel).counts()),
+        KernelKind::Attention(attention) => {
+            (printer.attention(attention), Tiling::of(attention, dialect).counts())
+        }
+        _ => (printer.nest(), Vec::new()),
+    };
+    holes.extend(own_holes);
+    counts.push(("QUAD", dialect.quad(kernel)));
     fill(&unroll(&[&[dialect.common], files].concat().join("\n"), &counts), &holes)
 }
 
@@ -70,11 +66,11 @@ fn function(op: impl std::fmt::Debug, dtype: DType) -> String {
     format!("{op:?}_{dtype}").to_lowercase()
 }
 
-struct Printer<'a> {
-    kernel: &'a Kernel,
+pub(super) struct Printer<'a> {
+    pub kernel: &'a Kernel,
     dialect: &'a Dialect,
-    layout: ArgumentLayout,
-    lines: Vec<String>,
+    pub layout: ArgumentLayout,
+    pub lines: Vec<String>,
 }
 
 impl Printer<'_> {
@@ -138,7 +134,7 @@ impl Printer<'_> {
         (1..self.kernel.operands.len()).filter_map(loader).collect::<Vec<_>>().join("\n")
     }
 
-    fn take_lines(&mut self) -> String {
+    pub fn take_lines(&mut self) -> String {
         std::mem::take(&mut self.lines).join("\n    ")
     }
 
@@ -151,7 +147,7 @@ impl Printer<'_> {
     }
 
     /// The word that a register gets from an element.
-    fn load(&self, access: usize, address: &str) -> String {
+    pub fn load(&self, access: usize, address: &str) -> String {
         let operand = self.kernel.operands[access];
         let binding = operand.binding.expect("a load has a binding");
         let is_atomic = binding == RESULT && self.kernel.operands[RESULT].narrow.is_some();
@@ -165,8 +161,16 @@ impl Printer<'_> {
         format!("widen_{dtype}(half_of({word}, {address}))")
     }
 
+    /// The quad that has `count` elements, a `step` apart.
+    pub fn load_quad(&self, access: usize, first: &str, step: &str) -> String {
+        let binding = self.kernel.operands[access].binding.expect("a load has a binding");
+        let holes = [("LAYOUT", self.layout_of(access)), ("ACCESS", access.to_string())];
+        let call = fill(&self.dialect.load.replace('#', &binding.to_string()), &holes);
+        format!("{call}{first}, {step}, count)")
+    }
+
     /// Defines `i<axis>` for some axes, from their row-major position.
-    fn positions(&mut self, flat: &str, axes: std::ops::Range<usize>) {
+    pub fn positions(&mut self, flat: &str, axes: std::ops::Range<usize>) {
         let mut rest = flat.to_owned();
         for axis in axes.clone().rev() {
             if axis == axes.start {
@@ -185,7 +189,7 @@ impl Printer<'_> {
     }
 
     /// Defines `<name><access>` for every access, from the first `rank` positions.
-    fn addresses(&mut self, name: &str, rank: usize) {
+    pub fn addresses(&mut self, name: &str, rank: usize) {
         for access in 0..self.layout.accesses {
             let address = (0..rank).fold(self.field(access, Field::Offset), |sum, axis| {
                 format!("advance({sum}, i{axis}, {})", self.field(access, Field::Stride(axis)))
@@ -202,10 +206,8 @@ impl Printer<'_> {
         self.define("count", &format!("min_i32(first{}, QUAD)", operands.len()));
         let step = |printer: &Self, access| format!("argument({})", printer.layout.step(access));
         for (access, operand) in operands.iter().enumerate().skip(1) {
-            if let Some(binding) = operand.binding.filter(|_| self.is_loaded_by_quads(access)) {
-                let holes = [("LAYOUT", self.layout_of(access)), ("ACCESS", access.to_string())];
-                let call = fill(&self.dialect.load.replace('#', &binding.to_string()), &holes);
-                let load = format!("{call}first{access}, {}, count)", step(self, access));
+            if operand.binding.is_some() && self.is_loaded_by_quads(access) {
+                let load = self.load_quad(access, &format!("first{access}"), &step(self, access));
                 self.define(&format!("quad{access}"), &load);
             }
         }
@@ -225,7 +227,7 @@ impl Printer<'_> {
             && (self.kernel.kind != KernelKind::Matmul || access < 3)
     }
 
-    fn layout_of(&self, access: usize) -> String {
+    pub fn layout_of(&self, access: usize) -> String {
         let narrow = self.kernel.operands[access].narrow;
         narrow.map_or("Words".into(), |dtype| format!("Halves<widen_{dtype}, narrow_{dtype}>"))
     }

@@ -20,9 +20,11 @@ use submission::{ARGUMENT_BYTES, Submission};
 use wgpu::{BufferUsages, DeviceType};
 
 use super::cpu::free_host_bytes;
+use super::gpu::attention::WIDEST_ROW;
 use super::gpu::{Dialect, dispatches};
 use super::{Backend, Batch, Buffer, Compiled, Description, DeviceKind, Ledger, Pending};
 use crate::Result;
+use crate::graph::composite::Native;
 use crate::graph::kernel::Kernel;
 use crate::graph::{Composites, Costs, Large, Limits, Products};
 
@@ -30,6 +32,10 @@ const STARTED: &str = "the runtime starts a backend before it uses it";
 
 /// A launch with this many points runs for long enough to want quads and an epilogue.
 const LARGE_POINTS: u64 = 1 << 18;
+
+/// At the widest rows, a thread loops 360 times for each 64 terms of attention, and under 500 times
+/// besides. This many keep it within the 65,535 of older lavapipes.
+const ATTENTION_TERMS: usize = 11 << 10;
 
 /// WebGPU cannot say how much memory a discrete GPU has. Nearly all have this much.
 const ASSUMED_DISCRETE_BYTES: u64 = 3 << 30;
@@ -73,6 +79,8 @@ impl Wgpu {
         // Under lowered limits, small launches take the same path.
         let large = Large { points: LARGE_POINTS.min(limits.work / 64), tile: tile.sides(), tiles };
         let dialect = wgsl(tile, gpu.device.features().contains(wgpu::Features::SUBGROUP));
+        let most_terms = limits.iterations.min(ATTENTION_TERMS);
+        let attention = Native { widest_row: WIDEST_ROW, most_terms };
         let description = Description {
             kind: DeviceKind::Wgpu,
             name: format!("{} through {}", info.name, info.backend),
@@ -85,7 +93,7 @@ impl Wgpu {
             costs: Costs { large: Some(large), ..Costs::GPU },
             products: Products::default(),
             runs_chains: false,
-            composites: Composites::default(),
+            composites: Composites { attention: Some(attention) },
             free_bytes: match info.device_type {
                 DeviceType::Cpu => free_host_bytes(),
                 DeviceType::IntegratedGpu => free_host_bytes() / 2,

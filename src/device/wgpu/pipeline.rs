@@ -3,6 +3,7 @@
 use naga::valid::{Capabilities, ValidationFlags, Validator};
 
 use super::gpu::Gpu;
+use crate::device::gpu::attention::AttentionKernels;
 use crate::device::gpu::custom::custom_wgsl;
 use crate::device::gpu::{Dialect, Tile, source};
 use crate::graph::Custom;
@@ -54,6 +55,14 @@ const CORE: Dialect = Dialect {
     ],
     scatter: include_str!("../../../shaders/scatter.wgsl"),
     matmul: include_str!("../../../shaders/matmul.wgsl"),
+    attention: AttentionKernels {
+        shared: include_str!("../../../shaders/attention.wgsl"),
+        forward: include_str!("../../../shaders/attention_forward.wgsl"),
+        backward: include_str!("../../../shaders/attention_backward.wgsl"),
+        // Some GPUs give a thread 128 registers in all, and core WebGPU gives a workgroup 16 KiB.
+        registers: 64,
+        slab: 2048,
+    },
     custom: custom_wgsl,
 };
 

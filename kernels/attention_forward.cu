@@ -1,0 +1,85 @@
+// The output of attention, by an online softmax. A row's weights are taken against its greatest score
+// so far, and whatever has been summed decays when a tile brings a greater one.
+
+using Output = Matrix<0, VALUE_WIDTH, false>;
+constexpr int STATISTICS = 1;
+
+INLINE float shift_of(float greatest) { return word_f32(fabsf(greatest)) == INFINITY_WORD ? 0.0f : greatest; }
+
+// Gives each thread of a row the combination of what they all have.
+template <typename Combine> INLINE void across_rows(const Sweep& sweep, PerRow& own, Combine combine) {
+    __syncthreads();
+    UNROLLED(i, DOWN) row_slab[sweep.across * WEIGHT_PITCH + i * SIDE + sweep.down] = {
+        {own[4 * i], own[4 * i + 1], own[4 * i + 2], own[4 * i + 3]}};
+    __syncthreads();
+    if (!sweep.has_rows) return;
+    UNROLLED(other, SIDE) UNROLLED(i, DOWN) {
+        const Floats part = row_slab[other * WEIGHT_PITCH + i * SIDE + sweep.down];
+        EACH(row) own[4 * i + row] = other == 0 ? part.at[row] : combine(own[4 * i + row], part.at[row]);
+    }
+}
+
+// Stores a row's statistics, merged with those of earlier keys.
+INLINE Shares merge(const Sweep& sweep, int row, float greatest, float total) {
+    const Launch& launch = sweep.launch;
+    unsigned* stored = launch.memory1 + sweep.address_of(STATISTICS, launch.point_of(false, sweep.top + row));
+    const float earlier_total = launch.argument(ACCUMULATE) ? as_f32(stored[1]) : 0.0f;
+    const float earlier_greatest = earlier_total != 0.0f ? as_f32(stored[0]) : minus_infinity();
+    const float shift = shift_of(fmaxf(greatest, earlier_greatest));
+    const Shares shares = {expf(greatest - shift), expf(earlier_greatest - shift) * earlier_total};
+    const float merged = shares.sums * total + shares.earlier;
+    stored[0] = word_f32(shift);
+    stored[1] = word_f32(merged);
+    return {shares.sums / max_f32(merged, 0.5f), shares.earlier / max_f32(merged, 0.5f)};
+}
+
+ATTENTION_KERNEL(const Launch launch) {
+    __shared__ Shares shares[ROWS];
+
+    const Sweep sweep(launch);
+    Sums sums = {};
+    PerRow greatest;
+    UNROLLED(i, OWN_ROWS) greatest[i] = minus_infinity();
+    // Of this thread's columns alone, until the end.
+    PerRow totals = {};
+
+    for (int left = sweep.begin; left < sweep.end; left += COLUMNS) {
+        if (!sweep.enter_tile(left)) continue;
+        Tile tile;
+        sweep.dots<Queries, Keys>(tile, left);
+        PerRow raised;
+        UNROLLED(i, OWN_ROWS) raised[i] = greatest[i];
+        if (sweep.has_rows) {
+            UNROLLED(i, OWN_ROWS) EACH(j) {
+                tile[i][j] = launch.score_of(tile[i][j], sweep.pair_of(i, j));
+                raised[i] = fmaxf(raised[i], tile[i][j]);
+            }
+        }
+        across_rows(sweep, raised, [](float a, float b) { return fmaxf(a, b); });
+        if (sweep.has_rows) {
+            UNROLLED(i, OWN_ROWS) {
+                const float shift = shift_of(raised[i]), decay = expf(greatest[i] - shift);
+                greatest[i] = raised[i];
+                totals[i] *= decay;
+                UNROLLED(strip, STRIPS) EACH(d) sums[i][strip].at[d] *= decay;
+                EACH(j) {
+                    const float weight = expf(tile[i][j] - shift);
+                    totals[i] += weight;
+                    tile[i][j] = weight * launch.kept(sweep.pair_of(i, j));
+                }
+            }
+        }
+        sweep.add_weighted<Values>(sums, tile, left);
+    }
+
+    // The n-th thread across finishes the n-th of the rows that they share.
+    across_rows(sweep, totals, [](float a, float b) { return a + b; });
+    float own_greatest = 0.0f, own_total = 0.0f;
+    UNROLLED(i, OWN_ROWS) if (sweep.across == i) own_greatest = greatest[i], own_total = totals[i];
+    const int row = sweep.row_of(sweep.across);
+    if (sweep.across < OWN_ROWS && sweep.top + row < launch.count_of(false)) {
+        shares[row] = merge(sweep, row, own_greatest, own_total);
+    }
+    __syncthreads();
+    sweep.write_result<Output, /*{RESULT_LAYOUT}*/>(launch.memory0, sums, [&](int row) { return shares[row]; });
+}
