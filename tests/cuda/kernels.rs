@@ -8,9 +8,10 @@ use std::path::Path;
 use std::process::Command;
 
 use libloading::Library;
+use tightrope::DeviceKind;
 
-use crate::simulator;
-use crate::support::skip;
+use crate::support::{in_own_process, on, skip};
+use crate::{attention, simulator};
 
 const WORKLOADS: [&str; 7] =
     ["entropy", "gather-mul-sum", "offload-mul", "jasper", "resnet18", "gpt2", "smollm2"];
@@ -68,14 +69,45 @@ fn compile(nvrtc: &Library, source: &str, architecture: u32) -> [String; 2] {
     }
 }
 
+fn real_nvrtc() -> Option<Library> {
+    let path = std::env::var("TIGHTROPE_NVRTC").unwrap_or("libnvrtc.so.13".into());
+    // SAFETY: NVRTC's initialisers are trusted.
+    unsafe { Library::new(path) }.map_err(|_| skip("nvrtc", "it is not installed")).ok()
+}
+
+fn sources_in(directory: &Path) -> Vec<String> {
+    let files = std::fs::read_dir(directory).unwrap().map(|entry| entry.unwrap().path());
+    let mut sources: Vec<String> =
+        files.filter_map(|path| std::fs::read_to_string(path).ok()).collect();
+    sources.sort();
+    sources
+}
+
+/// No kernel may spill, and those that take quads must load vectors.
+#[track_caller]
+fn assert_well_compiled<'a>(
+    nvrtc: &Library,
+    sources: impl Iterator<Item = &'a String>,
+    architectures: &[u32],
+) {
+    let failures: Vec<String> = sources
+        .flat_map(|source| architectures.iter().map(move |&architecture| (source, architecture)))
+        .filter_map(|(source, architecture)| {
+            let [ptx, report] = compile(nvrtc, source, architecture);
+            let has_vectors =
+                ["ld.global.v4.", "ld.global.v2."].iter().any(|load| ptx.contains(load));
+            let is_good = report.contains(" 0 bytes spill stores, 0 bytes spill loads")
+                && (has_vectors || !source.contains("= load<"));
+            (!is_good).then(|| format!("sm_{architecture}, vectors: {has_vectors}\n{report}"))
+        })
+        .collect();
+    assert!(failures.is_empty(), "{}", failures.join("\n"));
+}
+
 #[test]
 fn the_workloads_kernels_do_not_spill_and_load_vectors() {
     let Some(simulator) = simulator() else { return };
-    let path = std::env::var("TIGHTROPE_NVRTC").unwrap_or("libnvrtc.so.13".into());
-    // SAFETY: NVRTC's initialisers are trusted.
-    let Ok(nvrtc) = (unsafe { Library::new(path) }) else {
-        return skip("nvrtc", "it is not installed");
-    };
+    let Some(nvrtc) = real_nvrtc() else { return };
     let scratch = tempfile::tempdir().unwrap();
     let stride: usize =
         std::env::var("TIGHTROPE_KERNEL_STRIDE").map_or(16, |stride| stride.parse().unwrap());
@@ -99,24 +131,26 @@ fn the_workloads_kernels_do_not_spill_and_load_vectors() {
         assert!(output.status.success() || complaint.contains("out of range"), "{complaint}");
     }
 
-    let files = std::fs::read_dir(&scratch).unwrap().map(|entry| entry.unwrap().path());
-    let mut sources: Vec<String> =
-        files.filter_map(|path| std::fs::read_to_string(path).ok()).collect();
-    sources.sort();
+    let sources = sources_in(scratch.path());
     assert!(sources.len() > 100);
-    let failures: Vec<String> = (sources.iter().step_by(stride))
-        .flat_map(|source| [75, 80, 90].map(|architecture| (source, architecture)))
-        .filter_map(|(source, architecture)| {
-            let [ptx, report] = compile(&nvrtc, source, architecture);
-            let has_vectors =
-                ["ld.global.v4.", "ld.global.v2."].iter().any(|load| ptx.contains(load));
-            let is_good = report.contains(" 0 bytes spill stores, 0 bytes spill loads")
-                && (has_vectors || !source.contains("= load<"));
-            (!is_good).then(|| format!("sm_{architecture}, vectors: {has_vectors}\n{report}"))
-        })
-        .collect();
+    assert_well_compiled(&nvrtc, sources.iter().step_by(stride), &[75, 80, 90]);
     println!("{} of {} kernels compiled", sources.len().div_ceil(stride), sources.len());
-    assert!(failures.is_empty(), "{}", failures.join("\n"));
+}
+
+#[test]
+fn attention_does_not_spill_at_the_usual_widths() {
+    let (Some(_), Some(nvrtc)) = (simulator(), real_nvrtc()) else { return };
+    let scratch = tempfile::tempdir().unwrap();
+    in_own_process(&format!("export SIMULATED_CUDA_SOURCES={:?}", scratch.path()), || {
+        let device = on(DeviceKind::Cuda).open().unwrap();
+        for (width, is_elaborate) in [(64, false), (64, true), (128, false), (128, true)] {
+            attention::passes(&device, 8, width, is_elaborate).run().unwrap();
+        }
+        let mut sources = sources_in(std::env::var("SIMULATED_CUDA_SOURCES").unwrap().as_ref());
+        sources.retain(|source| source.contains("ATTENTION_KERNEL"));
+        assert_eq!(sources.len(), 4 * 3);
+        assert_well_compiled(&nvrtc, sources.iter(), &[90]);
+    });
 }
 
 #[test]

@@ -2,8 +2,10 @@ use std::io::Write;
 
 use super::*;
 use crate::ErrorKind;
+use crate::device::gpu::source;
+use crate::graph::composite::attention::{Attention, Band, Mask, Pass};
 use crate::graph::kernel::{
-    Addressing, Body, Bounds, Instruction, KernelKind, Launch, Operand, Region,
+    Addressing, Body, Bounds, Instruction, KernelKind, Launch, Operand, Region, Scalar,
 };
 use crate::graph::{DType, ReduceOp};
 
@@ -32,6 +34,10 @@ impl Nest {
     }
 }
 
+fn operand(binding: usize) -> Operand {
+    Operand { binding: Some(binding), bounds: Bounds::Inside, narrow: None }
+}
+
 /// Each operand has its strides, and its contents.
 async fn prepare(
     backend: &mut Wgpu,
@@ -40,10 +46,8 @@ async fn prepare(
     operands: &[(&[i32], &[f32])],
 ) -> Nest {
     let load = Body::single(Instruction::Load { access: 1, displacement: None }, DType::F32);
-    let operand =
-        |binding| Operand { binding: Some(binding), bounds: Bounds::Inside, narrow: None };
     let kernel = Kernel {
-        body: Arc::new(if kind == KernelKind::Matmul { Body::default() } else { load }),
+        body: Arc::new(if matches!(kind, KernelKind::Reduce(_)) { load } else { Body::default() }),
         rank: extents.len(),
         parallel: extents.len() - 1,
         operands: (0..operands.len()).map(operand).collect(),
@@ -115,6 +119,63 @@ fn reductions_give_the_same_bits_with_subgroups_as_without() {
                 terms[5 * strides[0] as usize..].iter().step_by(strides[1] as usize).sum();
             assert!((sums[0][5] - last).abs() < 1e-3, "{} is not {last}", sums[0][5]);
         }
+    });
+}
+
+/// Native adapters offer more, so they would not notice.
+#[test]
+fn every_tiling_of_attention_fits_the_workgroup_memory_of_core_webgpu() {
+    let passes = [Pass::Forward, Pass::QueryGradient, Pass::KeyGradient];
+    for (pass, width) in
+        passes.into_iter().flat_map(|pass| [64, 128, 192, WIDEST_ROW].map(|width| (pass, width)))
+    {
+        let attention = Attention {
+            pass,
+            widths: [width; 2],
+            band: Band::ALL,
+            mask: Some(Mask::Additive),
+            has_documents: true,
+            has_dropout: true,
+        };
+        let operands = (0..=attention.accesses().position).map(operand).collect();
+        let kernel =
+            Kernel { rank: 4, operands, ..Kernel::of_kind(KernelKind::Attention(attention)) };
+        let source = source(&kernel, &wgsl(HARDWARE_TILE, false));
+        let module = naga::front::wgsl::parse_str(&source).unwrap();
+        let bytes: u32 = (module.global_variables.iter())
+            .filter(|(_, global)| global.space == naga::AddressSpace::WorkGroup)
+            .map(|(_, global)| {
+                module.types[global.ty].inner.size(module.to_ctx()).next_multiple_of(16)
+            })
+            .sum();
+        assert!(bytes <= 16 << 10, "{pass:?} takes {bytes} bytes at width {width}");
+    }
+}
+
+/// Each query adds 1 to the one key's gradient, so a loop that the driver cut short would show.
+#[test]
+fn the_longest_sweep_of_attention_reaches_its_end() {
+    pollster::block_on(async {
+        let Some(mut backend) = started().await else { return };
+        let kind = KernelKind::Attention(Attention {
+            pass: Pass::KeyGradient,
+            widths: [WIDEST_ROW; 2],
+            band: Band::ALL,
+            mask: None,
+            has_documents: false,
+            has_dropout: false,
+        });
+        let (zeros, ones) = ([0.0; WIDEST_ROW], [1.0; WIDEST_ROW]);
+        let (statistics, delta, number) = ([0.0, 1.0], [-1.0], [0.0]);
+        let contents: [&[f32]; _] =
+            [&zeros, &zeros, &ones, &zeros, &zeros, &ones, &statistics, &delta, &number, &number];
+        let operands = contents.map(|contents| (&[0; 4][..], contents));
+        let mut nest = prepare(&mut backend, kind, &[1, 1, ATTENTION_TERMS, 1], &operands).await;
+        nest.launches[0].scalars.push(Scalar::Fixed(1f32.to_bits()));
+        backend.submit(nest.batch()).await.unwrap();
+        let mut gradient = zeros;
+        backend.read(&nest.buffers[0], 0, bytemuck::cast_slice_mut(&mut gradient)).await.unwrap();
+        assert_eq!(gradient, [ATTENTION_TERMS as f32; WIDEST_ROW]);
     });
 }
 
