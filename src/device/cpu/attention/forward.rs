@@ -45,9 +45,9 @@ impl<S: Simd, const N: usize> Sums<S, N> for Forward<S, N> {
     }
 
     #[inline(always)]
-    unsafe fn start(&mut self, head: &Head, rows: Range<usize>, line: &mut [f32]) {
+    unsafe fn start(&mut self, head: &Head, rows: Range<usize>, staging: &mut [f32]) {
         let (queries, [output, statistics]) = (head.factors(Queries).0, head.results);
-        self.queries.load(rows.clone(), line, |row, to| queries.read(Queries, row, to));
+        self.queries.load(rows.clone(), staging, |row, to| queries.read(Queries, row, to));
         self.greatest = Vector::splat(self.simd, f32::NEG_INFINITY);
         self.total = Vector::splat(self.simd, 0.0);
         if !head.accumulates {
@@ -63,7 +63,7 @@ impl<S: Simd, const N: usize> Sums<S, N> for Forward<S, N> {
             }
         }
         // SAFETY: passed on to the caller.
-        self.output.load(rows, line, |row, to| unsafe { output.read(Queries, row, to) });
+        self.output.load(rows, staging, |row, to| unsafe { output.read(Queries, row, to) });
         self.rescale(Vector::mul);
     }
 
@@ -101,12 +101,12 @@ impl<S: Simd, const N: usize> Sums<S, N> for Forward<S, N> {
     }
 
     #[inline(always)]
-    unsafe fn finish(&mut self, head: &Head, rows: Range<usize>, line: &mut [f32]) {
+    unsafe fn finish(&mut self, head: &Head, rows: Range<usize>, staging: &mut [f32]) {
         let [output, statistics] = head.results;
         self.rescale(Vector::div);
         // SAFETY: passed on to the caller.
         unsafe {
-            self.output.store(rows.clone(), line, |row, from| output.write(Queries, row, from));
+            self.output.store(rows.clone(), staging, |row, from| output.write(Queries, row, from));
             for (lane, row) in rows.enumerate() {
                 let pair = [shift(self.greatest.lanes()[lane]), self.total.lanes()[lane]];
                 statistics.write(Queries, row, &pair);

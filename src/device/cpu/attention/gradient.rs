@@ -52,10 +52,10 @@ impl<S: Simd, const N: usize> Sums<S, N> for Gradient<S, N> {
     }
 
     #[inline(always)]
-    unsafe fn start(&mut self, head: &Head, rows: Range<usize>, line: &mut [f32]) {
+    unsafe fn start(&mut self, head: &Head, rows: Range<usize>, staging: &mut [f32]) {
         let (side, (first, second)) = (self.side, head.factors(self.side));
         for (panel, input) in self.factors.iter_mut().zip([first].into_iter().chain(second)) {
-            panel.load(rows.clone(), line, |row, to| input.read(side, row, to));
+            panel.load(rows.clone(), staging, |row, to| input.read(side, row, to));
         }
         if side == Side::Queries {
             for (lane, query) in rows.clone().enumerate() {
@@ -68,7 +68,7 @@ impl<S: Simd, const N: usize> Sums<S, N> for Gradient<S, N> {
         for (panel, result) in self.gradients.iter_mut().zip(head.results) {
             if head.accumulates {
                 // SAFETY: passed on to the caller.
-                panel.load(rows.clone(), line, |row, to| unsafe { result.read(side, row, to) });
+                panel.load(rows.clone(), staging, |row, to| unsafe { result.read(side, row, to) });
             } else {
                 panel.clear();
             }
@@ -101,11 +101,12 @@ impl<S: Simd, const N: usize> Sums<S, N> for Gradient<S, N> {
     }
 
     #[inline(always)]
-    unsafe fn finish(&mut self, head: &Head, rows: Range<usize>, line: &mut [f32]) {
+    unsafe fn finish(&mut self, head: &Head, rows: Range<usize>, staging: &mut [f32]) {
         let side = self.side;
-        for (panel, result) in self.gradients.iter().zip(head.results) {
+        for (panel, result) in self.gradients.iter_mut().zip(head.results) {
             // SAFETY: passed on to the caller.
-            panel.store(rows.clone(), line, |row, from| unsafe { result.write(side, row, from) });
+            panel
+                .store(rows.clone(), staging, |row, from| unsafe { result.write(side, row, from) });
         }
     }
 }

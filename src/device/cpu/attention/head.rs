@@ -83,8 +83,15 @@ impl Operand<'_> {
     /// Nothing may write the row meanwhile.
     #[inline]
     pub unsafe fn read(&self, side: Side, row: usize, to: &mut [f32]) {
-        let (memory, first) = (self.memory, self.addresses.of(side, row));
-        let words = bytemuck::cast_slice_mut(to);
+        // SAFETY: passed on to the caller.
+        unsafe { self.read_at(self.addresses.of(side, row), to) }
+    }
+
+    /// # Safety
+    /// Nothing may write these elements meanwhile.
+    #[inline]
+    unsafe fn read_at(&self, first: i32, to: &mut [f32]) {
+        let (memory, words) = (self.memory, bytemuck::cast_slice_mut(to));
         // SAFETY: passed on to the caller.
         unsafe {
             match self.narrow {
@@ -117,7 +124,7 @@ impl<'a> Input<'a> {
 
     /// The element at an address, widened if it is a 16-bit float.
     #[inline(always)]
-    pub fn word_at(&self, address: i32) -> u32 {
+    fn word_at(&self, address: i32) -> u32 {
         let Operand { memory, narrow, .. } = self.0;
         // SAFETY: nothing writes an input.
         unsafe {
@@ -125,6 +132,19 @@ impl<'a> Input<'a> {
                 Some(dtype) => Narrow { memory, dtype }.get(address),
                 None => memory.get(address),
             }
+        }
+    }
+
+    /// The elements of one key after another from an address on, as a mask has them.
+    #[inline]
+    pub fn read_along_keys(&self, first: i32, to: &mut [f32]) {
+        let step = self.0.addresses.strides[2];
+        if step == 1 {
+            // SAFETY: nothing writes an input.
+            return unsafe { self.0.read_at(first, to) };
+        }
+        for (element, n) in to.iter_mut().zip(0..) {
+            *element = f32::from_bits(self.word_at(first.wrapping_add(step.wrapping_mul(n))));
         }
     }
 

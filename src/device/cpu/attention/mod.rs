@@ -9,10 +9,12 @@ mod block;
 mod forward;
 mod gradient;
 mod head;
+mod mask;
 mod panel;
 mod product;
 mod sums;
 mod tile;
+mod transpose;
 mod vector;
 mod visibility;
 mod worker;
@@ -26,7 +28,7 @@ use pulp::{Simd, WithSimd};
 use rayon::prelude::*;
 use sums::Sums;
 use tile::{Dropout, Scalars};
-use vector::Vector;
+use vector::{Vector, vectorised};
 use worker::Worker;
 
 use super::block::ARCH;
@@ -106,7 +108,8 @@ impl Job<'_> {
                 // The longest go first, which under a causal mask are late queries and early keys.
                 let (number, n) = (task / per_head, task % per_head);
                 let first = height * if sides[0] == Side::Queries { per_head - 1 - n } else { n };
-                simd.vectorize(
+                vectorised(
+                    simd,
                     #[inline(always)]
                     // SAFETY: the verifier has shown that every row lies inside its binding, and
                     // that the results overlap nothing. Tasks write disjoint rows of them.

@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use pulp::Simd;
 
+use super::transpose::transpose;
 use super::vector::Vector;
 
 /// A vector for each column.
@@ -22,28 +23,34 @@ impl<S: Simd, const N: usize> Panel<S, N> {
         Vector::flatten(&mut self.columns).fill(0.0);
     }
 
-    /// Has `read` fill each of the rows, by way of `line`. Spare lanes are zero.
-    pub fn load(&mut self, rows: Range<usize>, line: &mut [f32], read: impl Fn(usize, &mut [f32])) {
-        if rows.len() < Self::LANES {
-            self.clear();
+    /// Has `read` fill each of the rows, by way of `staging`. Spare lanes are zero.
+    pub fn load(
+        &mut self,
+        rows: Range<usize>,
+        staging: &mut [f32],
+        read: impl Fn(usize, &mut [f32]),
+    ) {
+        let width = self.columns.len();
+        let staging = &mut staging[..Self::LANES * width];
+        staging[rows.len() * width..].fill(0.0);
+        for (lane, row) in rows.enumerate() {
+            read(row, &mut staging[lane * width..][..width]);
         }
-        let line = &mut line[..self.columns.len()];
-        for (lane, row) in (0..Self::LANES).zip(rows) {
-            read(row, line);
-            for (column, &element) in self.columns.iter_mut().zip(&*line) {
-                column.lanes_mut()[lane] = element;
-            }
-        }
+        transpose(staging, width, Vector::flatten(&mut self.columns));
     }
 
-    /// Hands each of the rows to `write`, by way of `line`.
-    pub fn store(&self, rows: Range<usize>, line: &mut [f32], write: impl Fn(usize, &[f32])) {
-        let line = &mut line[..self.columns.len()];
-        for (lane, row) in (0..Self::LANES).zip(rows) {
-            for (element, column) in line.iter_mut().zip(&self.columns) {
-                *element = column.lanes()[lane];
-            }
-            write(row, line);
+    /// Hands each of the rows to `write`, by way of `staging`.
+    pub fn store(
+        &mut self,
+        rows: Range<usize>,
+        staging: &mut [f32],
+        write: impl Fn(usize, &[f32]),
+    ) {
+        let width = self.columns.len();
+        let staging = &mut staging[..Self::LANES * width];
+        transpose(Vector::flatten(&mut self.columns), Self::LANES, staging);
+        for (lane, row) in rows.enumerate() {
+            write(row, &staging[lane * width..][..width]);
         }
     }
 }

@@ -8,7 +8,7 @@ use std::ops::Range;
 
 use pulp::Simd;
 
-use super::vector::Vector;
+use super::vector::{Vector, vectorised};
 
 #[derive(Clone, Copy)]
 pub(super) struct Matrix<'a> {
@@ -53,7 +53,8 @@ pub(super) fn multiply<S: Simd, const N: usize>(
     store: &Store<S, N>,
 ) {
     assert!(left.is_inside() && left.shape == [results.len(), right.len()]);
-    simd.vectorize(
+    vectorised(
+        simd,
         #[inline(always)]
         move || {
             let mut done = 0;

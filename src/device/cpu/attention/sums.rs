@@ -8,18 +8,18 @@ use super::head::Head;
 use super::tile::Tile;
 use super::vector::Vector;
 
-/// The results of one panel, while they are summed. A `line` has room for any row.
+/// The results of one panel, while they are summed. `staging` has room for any panel.
 pub(super) trait Sums<S: Simd, const N: usize> {
     fn new(simd: S, head: &Head) -> Self;
 
     /// # Safety
     /// Nothing else may touch the results of these rows meanwhile.
-    unsafe fn start(&mut self, head: &Head, rows: Range<usize>, line: &mut [f32]);
+    unsafe fn start(&mut self, head: &Head, rows: Range<usize>, staging: &mut [f32]);
 
     /// Adds a tile's terms. Each `scratch` has a vector for each of its rows.
     fn add(&mut self, tile: &Tile<S>, scratch: [&mut [Vector<S, N>]; 3]);
 
     /// # Safety
     /// Nothing else may touch the results of these rows meanwhile.
-    unsafe fn finish(&mut self, head: &Head, rows: Range<usize>, line: &mut [f32]);
+    unsafe fn finish(&mut self, head: &Head, rows: Range<usize>, staging: &mut [f32]);
 }

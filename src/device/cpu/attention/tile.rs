@@ -6,6 +6,7 @@ use pulp::Simd;
 
 use super::block::Block;
 use super::head::Head;
+use super::mask;
 use super::panel::Panel;
 use super::product::{Matrix, Store, multiply};
 use super::vector::Vector;
@@ -33,6 +34,8 @@ pub(super) struct Tile<'a, S: Simd> {
     pub block: &'a Block<'a>,
     /// Counted from the block's first.
     pub rows: Range<usize>,
+    /// An element for each score, if there is a mask.
+    pub mask: &'a [f32],
 }
 
 impl<S: Simd> Tile<'_, S> {
@@ -45,8 +48,9 @@ impl<S: Simd> Tile<'_, S> {
     pub fn score<const N: usize>(&self, panel: &Panel<S, N>, scores: &mut [Vector<S, N>]) {
         let scaled = Store::Scaled(self.scalars.scale);
         multiply(self.simd, scores, self.factor(0), &panel.columns, &scaled);
-        let (rows, lanes) = (self.rows.clone(), Vector::<S, N>::LANES);
-        self.lanes.hide(self.head, self.block.places, rows, lanes, Vector::flatten(scores));
+        let (scores, lanes) = (Vector::flatten(scores), Vector::<S, N>::LANES);
+        mask::apply(self.head.attention.mask, self.mask, scores);
+        self.lanes.hide(self.head, self.block.places, self.rows.clone(), lanes, scores);
     }
 
     /// Fills in dropout's factor on each weight, and says whether there is dropout.

@@ -4,7 +4,7 @@ use std::ops::{Add, Div, Mul, Sub};
 
 use pulp::Simd;
 
-/// `N` registers of floats. Arithmetic is fast only where it is inlined into [`Simd::vectorize`].
+/// `N` registers of floats. Arithmetic is fast only where it is inlined into [`vectorised`].
 #[derive(Clone, Copy)]
 #[repr(C)]
 pub(super) struct Vector<S: Simd, const N: usize> {
@@ -61,6 +61,13 @@ impl<S: Simd, const N: usize> Vector<S, N> {
         // SAFETY: by its size, a vector holds nothing but its lanes, and they may have any bits.
         unsafe { std::slice::from_raw_parts_mut(vectors.as_mut_ptr().cast(), len) }
     }
+}
+
+/// Runs `work` with the instructions of `simd`. Given straight to [`Simd::vectorize`], a closure would
+/// be called through a shim, which may stay out of line and so go without them.
+#[inline(always)]
+pub(super) fn vectorised<S: Simd>(simd: S, work: impl FnOnce()) {
+    simd.vectorize(work);
 }
 
 macro_rules! operators {

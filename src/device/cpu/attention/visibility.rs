@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use super::head::{Addresses, Head, Side};
-use crate::graph::composite::attention::{Band, Mask};
+use crate::graph::composite::attention::Band;
 
 /// The least and the greatest part of the distance, and document, among some rows of one side.
 #[derive(Clone, Copy, Default)]
@@ -63,11 +63,11 @@ fn distance_bounds(head: &Head, side: Side, rows: &Range<usize>) -> [i32; 2] {
 pub(super) struct Places {
     distances: Vec<i32>,
     documents: Vec<u32>,
-    masks: Vec<i32>,
+    pub masks: Vec<i32>,
     pub positions: Vec<i32>,
+    /// How many rows there are before the last is repeated.
+    pub count: usize,
     bounds: Bounds,
-    /// Whether all have the same part of the mask, as queries have of one that hides padding.
-    share_mask: bool,
 }
 
 impl Places {
@@ -85,8 +85,7 @@ impl Places {
         fill(&mut self.positions, head.attention.has_dropout.then_some(head.position));
         self.documents.clear();
         self.documents.extend(padded.map(|row| head.document(side, row)));
-        self.share_mask = self.masks.is_sorted_by(|a, b| a == b);
-        self.bounds = Bounds::new(head, side, rows);
+        (self.count, self.bounds) = (rows.len(), Bounds::new(head, side, rows));
     }
 
     #[inline(always)]
@@ -97,20 +96,12 @@ impl Places {
     /// The rows of a block, less those at either end that meet none of these.
     pub fn trim(&self, head: &Head, block: &Self) -> Range<usize> {
         let band = head.attention.band;
-        let boolean = head.mask.filter(|_| head.attention.mask == Some(Mask::Boolean));
-        let parts =
-            if self.share_mask { &self.masks[..self.masks.len().min(1)] } else { &self.masks };
-        let is_met = |&row: &usize| {
-            self.bounds.overlap(&block.bounds_of(row), band)
-                && boolean.is_none_or(|mask| {
-                    parts.iter().any(|part| mask.word_at(part.wrapping_add(block.masks[row])) != 0)
-                })
-        };
+        let is_met = |&row: &usize| self.bounds.overlap(&block.bounds_of(row), band);
         let mut met = (0..block.distances.len()).filter(is_met);
         met.next().map_or(0..0, |first| first..met.next_back().unwrap_or(first) + 1)
     }
 
-    /// Applies the mask, the band and the documents to the scores of these, as `lanes`, with some
+    /// Applies the band and the documents to the scores of these, as `lanes`, with some
     /// rows of a block.
     #[inline(always)]
     pub fn hide(
@@ -122,24 +113,6 @@ impl Places {
         scores: &mut [f32],
     ) {
         let band = head.attention.band;
-        if let Some(mask) = head.mask {
-            let is_additive = head.attention.mask == Some(Mask::Additive);
-            let masked = |score: f32, word: u32| match is_additive {
-                true => score + f32::from_bits(word),
-                false if word == 0 => f32::NEG_INFINITY,
-                false => score,
-            };
-            for (scores, first) in scores.chunks_exact_mut(lanes).zip(&block.masks[rows.clone()]) {
-                if self.share_mask {
-                    let word = mask.word_at(first.wrapping_add(self.masks[0]));
-                    scores.iter_mut().for_each(|score| *score = masked(*score, word));
-                } else {
-                    for (score, &part) in scores.iter_mut().zip(&self.masks[..lanes]) {
-                        *score = masked(*score, mask.word_at(first.wrapping_add(part)));
-                    }
-                }
-            }
-        }
         if self.bounds.all_meet(&block.bounds, band) {
             return;
         }

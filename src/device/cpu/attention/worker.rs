@@ -6,6 +6,7 @@ use pulp::Simd;
 
 use super::block::{BLOCK, BlockBuffer};
 use super::head::{Head, Side};
+use super::mask;
 use super::sums::Sums;
 use super::tile::{Scalars, Tile};
 use super::vector::Vector;
@@ -19,16 +20,20 @@ pub(super) struct Worker<S: Simd, const N: usize, P> {
     panels: Vec<(P, Places)>,
     block: BlockBuffer,
     scratch: [Vec<Vector<S, N>>; 3],
-    line: Vec<f32>,
+    /// The mask of the tile at hand.
+    mask: Vec<Vector<S, N>>,
+    staging: Vec<f32>,
 }
 
 impl<S: Simd, const N: usize, P: Sums<S, N>> Worker<S, N, P> {
     const LANES: usize = Vector::<S, N>::LANES;
 
     pub fn new(simd: S, scalars: Scalars, terms: usize, [first, second]: [usize; 2]) -> Self {
-        let scratch = [(); 3].map(|()| vec![Vector::splat(simd, 0.0); BLOCK.min(terms)]);
-        let (block, line) = (BlockBuffer::default(), vec![0.0; first.max(second)]);
-        Self { simd, scalars, terms, panels: Vec::new(), block, scratch, line }
+        let [mask, scratch @ ..] =
+            [(); 4].map(|()| vec![Vector::splat(simd, 0.0); BLOCK.min(terms)]);
+        let (block, staging) =
+            (BlockBuffer::default(), vec![0.0; Self::LANES * first.max(second).max(BLOCK)]);
+        Self { simd, scalars, terms, panels: Vec::new(), block, scratch, mask, staging }
     }
 
     /// Computes the results of some rows.
@@ -47,7 +52,7 @@ impl<S: Simd, const N: usize, P: Sums<S, N>> Worker<S, N, P> {
         for ((sums, lanes), rows) in panels.iter_mut().zip(pieces(rows.clone(), Self::LANES)) {
             lanes.load(head, ours, rows.clone(), Self::LANES);
             // SAFETY: passed on to the caller.
-            unsafe { sums.start(head, rows, &mut self.line) };
+            unsafe { sums.start(head, rows, &mut self.staging) };
         }
 
         let bounds = Bounds::new(head, ours, rows.clone());
@@ -58,16 +63,19 @@ impl<S: Simd, const N: usize, P: Sums<S, N>> Worker<S, N, P> {
             let block = &self.block.load(head, theirs, terms, count > 1);
             for (sums, lanes) in &mut *panels {
                 let rows = lanes.trim(head, block.places);
+                let words = Vector::flatten(&mut self.mask);
+                let (rows, mask) =
+                    mask::load(head, lanes, block.places, rows, words, &mut self.staging);
                 if !rows.is_empty() {
                     let scratch = self.scratch.each_mut().map(|all| &mut all[..rows.len()]);
-                    sums.add(&Tile { simd, head, scalars, lanes, block, rows }, scratch);
+                    sums.add(&Tile { simd, head, scalars, lanes, block, rows, mask }, scratch);
                 }
             }
         }
 
         for ((sums, _), rows) in panels.iter_mut().zip(pieces(rows, Self::LANES)) {
             // SAFETY: passed on to the caller.
-            unsafe { sums.finish(head, rows, &mut self.line) };
+            unsafe { sums.finish(head, rows, &mut self.staging) };
         }
     }
 }
