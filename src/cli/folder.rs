@@ -3,22 +3,25 @@
 //! A save passes through three hidden subfolders, and each step between them is one rename:
 //!
 //! 1. It is written in `.writing`, which readers ignore.
-//! 2. As `.written` it is the save. Files of the last save that it lacks are removed.
+//! 2. As `.written` it is the save. Files that the last save recorded and it lacks are removed.
 //! 3. As `.moving` it lies over the folder, and its files move up one by one.
 //!
 //! Swapping the folder itself would fail on a mount point, and take the user's own files with it.
 
+use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::io;
 use std::path::{Path, PathBuf};
 
-use tightrope::io::Safetensors;
 use tightrope::{Error, ErrorKind, Result};
 
-use crate::hub::{INDEX, STATE};
+use crate::artifact::Artifact;
+use crate::hub::{ADAPTER_CONFIG, STATE};
 use crate::json::read_config;
 use crate::lock::Lock;
-use crate::recording::is_trace_or_report;
+use crate::output::Output;
+use crate::ownership::{Ownership, contents_of, read_record};
+use crate::state::{Contents, State};
 use crate::{invalid, unwritable};
 
 const WRITING: &str = ".writing";
@@ -29,7 +32,7 @@ const LOCK: &str = ".lock";
 /// Where a file of the last complete save is, however the process that made it ended.
 pub fn find(folder: &Path, file: &str) -> Option<PathBuf> {
     let places = match folder.join(WRITTEN) {
-        written if written.is_dir() => vec![written],
+        written if written.join(STATE).is_file() => vec![written],
         _ => vec![folder.join(MOVING), folder.to_owned()],
     };
     places.into_iter().map(|place| place.join(file)).find(|path| path.is_file())
@@ -51,21 +54,30 @@ pub fn as_argument(path: &Path) -> String {
 /// A folder that this process alone saves to.
 pub struct Folder {
     path: PathBuf,
-    /// The files that a save replaces or removes. They arrive in this order.
+    /// The names that a model's files may have. They arrive in this order.
     files: Vec<&'static str>,
+    pub ownership: Ownership,
+    /// Someone else's files that serve in place of a save's own.
+    left: Vec<&'static str>,
     lock: Option<Lock>,
     /// The state of the last save that this process found there or made.
     known_state: Option<String>,
+    output: Output,
 }
 
 impl Folder {
     /// Fails if the folder holds anything but traces and reports, unless its files `may_be_replaced`.
-    pub fn claim(path: &Path, files: Vec<&'static str>, may_be_replaced: bool) -> Result<Self> {
+    pub fn claim(
+        path: &Path,
+        files: Vec<&'static str>,
+        may_be_replaced: bool,
+        output: Output,
+    ) -> Result<Self> {
         let failed = |error| unwritable(path, error);
         let lock = Some(lock(path)?);
         let is_work = |entry: &fs::DirEntry| {
             let name = entry.file_name();
-            name != WRITING && name != LOCK && !is_trace_or_report(&entry.path())
+            name != WRITING && name != LOCK && Artifact::at(&entry.path()).is_none()
         };
         if !may_be_replaced
             && fs::read_dir(path).map_err(failed)?.flatten().any(|entry| is_work(&entry))
@@ -77,7 +89,15 @@ impl Folder {
                 as_argument(path)
             )));
         }
-        let folder = Self { path: path.to_owned(), files, lock, known_state: state_in(path) };
+        let mut folder = Self {
+            path: path.to_owned(),
+            files,
+            ownership: Ownership::new(path),
+            left: Vec::new(),
+            lock,
+            known_state: state_in(path),
+            output,
+        };
         folder.recover().map_err(failed)?;
         Ok(folder)
     }
@@ -86,16 +106,39 @@ impl Folder {
         &self.path
     }
 
-    /// Replaces the save by the files that `write` puts in the folder that it is given.
-    pub fn save(&mut self, write: impl FnOnce(&Path) -> Result<()>) -> Result<()> {
+    /// The files that have a name of a model's, but are not the last save's.
+    pub fn foreign_files(&mut self) -> Vec<&'static str> {
+        self.files.iter().copied().filter(|name| self.ownership.is_foreign(name)).collect()
+    }
+
+    /// Has saves leave the file as it is, and out of their records.
+    pub fn leave(&mut self, name: &'static str) {
+        self.left.push(name);
+    }
+
+    /// Replaces the save by `state`, and the files that `write` puts in the folder that it is given.
+    pub fn save(&mut self, state: &State, write: impl FnOnce(&Path) -> Result<()>) -> Result<()> {
         self.hold()?;
-        let (writing, failed) = (self.path.join(WRITING), |error| unwritable(&self.path, error));
+        let path = self.path.clone();
+        let (writing, failed) = (path.join(WRITING), |error| unwritable(&path, error));
         self.recover().and_then(|()| fs::create_dir_all(&writing)).map_err(failed)?;
         let committed = write(&writing).and_then(|()| {
+            let files = Some(self.list(&writing).map_err(failed)?);
+            let state = State { files, ..state.clone() };
+            write_file(&writing.join(STATE), state.to_json().as_bytes())?;
             sync(&writing).and_then(|()| self.rename(WRITING, WRITTEN)).map_err(failed)
         });
-        self.known_state = state_in(&self.path);
+        self.known_state = state_in(&path);
         committed.and(self.recover().map_err(failed))
+    }
+
+    /// The files in `writing` that will be the save's own.
+    fn list(&mut self, writing: &Path) -> io::Result<BTreeMap<String, Contents>> {
+        self.left.retain(|name| self.path.join(name).is_file());
+        (names_in(writing)?.into_iter())
+            .filter(|name| !self.left.contains(&name.as_str()))
+            .map(|name| contents_of(&writing.join(&name)).map(|contents| (name, contents)))
+            .collect()
     }
 
     /// Takes the folder again if it was moved or removed, unless another run has it by now.
@@ -115,36 +158,97 @@ impl Folder {
     }
 
     /// Takes a complete save the rest of its way, and clears away one that is not.
-    fn recover(&self) -> io::Result<()> {
-        let [written, moving] = [WRITTEN, MOVING].map(|name| self.path.join(name));
-        unless_absent(fs::remove_dir_all(self.path.join(WRITING)))?;
-        if written.is_dir() {
-            self.remove_shards()?;
-            for file in self.files.iter().rev().filter(|file| !written.join(file).exists()) {
-                unless_absent(fs::remove_file(self.path.join(file)))?;
-            }
+    fn recover(&mut self) -> io::Result<()> {
+        if let Some(writing) = self.stage(WRITING)? {
+            fs::remove_dir_all(writing)?;
+        }
+        if let Some(written) = self.stage(WRITTEN)? {
+            self.remove_outdated(&written)?;
             self.rename(WRITTEN, MOVING)?;
         }
-        if moving.is_dir() {
-            // A later version may have saved files that this one does not know.
-            let mut names = fs::read_dir(&moving)?
-                .map(|entry| Ok(entry?.file_name()))
-                .collect::<io::Result<Vec<_>>>()?;
-            names.sort_by_key(|name| self.files.iter().position(|file| name == file));
-            for file in &names {
-                unless_absent(fs::rename(moving.join(file), self.path.join(file)))?;
-            }
+        if let Some(moving) = self.stage(MOVING)? {
+            self.move_up(&moving)?;
             sync(&self.path)?;
-            fs::remove_dir_all(moving)?;
+            fs::remove_dir(moving)?;
         }
         Ok(())
     }
 
-    /// A save has one file of weights, and some servers would load a replaced model's shards too.
-    fn remove_shards(&self) -> io::Result<()> {
-        let names = Safetensors::shard_names(self.path.join(INDEX)).unwrap_or_default();
-        (names.iter().filter(|name| name.ends_with(".safetensors")))
-            .try_for_each(|name| unless_absent(fs::remove_file(self.path.join(name))))
+    /// The subfolder, if it is there. It is an error if no save made it.
+    fn stage(&self, name: &str) -> io::Result<Option<PathBuf>> {
+        let stage = self.path.join(name);
+        if !stage.is_dir() {
+            return Ok(None);
+        }
+        let has_state = |folder: &Path| read_record(&folder.join(STATE)).is_some();
+        // The library writes each file under a temporary name first.
+        let is_part = |file: &String| {
+            (self.files.contains(&file.as_str()) || file.starts_with(".tmp"))
+                && stage.join(file).is_file()
+        };
+        let is_own = !stage.is_symlink()
+            && (has_state(&stage)
+                || match name {
+                    WRITING => names_in(&stage)?.iter().all(is_part),
+                    MOVING => has_state(&self.path),
+                    _ => false,
+                });
+        match is_own {
+            true => Ok(Some(stage)),
+            false => Err(io::Error::other(format!("no save made its {name}; move that away"))),
+        }
+    }
+
+    fn remove_outdated(&mut self, written: &Path) -> io::Result<()> {
+        for name in self.files.iter().rev().filter(|name| !written.join(name).exists()) {
+            if self.ownership.is_own(name) {
+                unless_absent(fs::remove_file(self.path.join(name)))?;
+            } else if *name == ADAPTER_CONFIG && self.ownership.presumed().contains(name) {
+                // It would hide the whole model that replaces its adapter.
+                unless_absent(self.set_aside(name))?;
+            }
+        }
+        Ok(())
+    }
+
+    fn move_up(&mut self, moving: &Path) -> io::Result<()> {
+        // A later version may have saved files that this one does not know.
+        let mut names = names_in(moving)?;
+        names.sort_by_key(|name| self.files.iter().position(|file| name == file));
+        let listed = find(&self.path, STATE).and_then(|state| read_record(&state)?.files);
+        for name in &names {
+            let (new, old) = (moving.join(name), self.path.join(name));
+            let is_listed = listed.as_ref().map(|files| files.contains_key(name));
+            let is_presumed = self.ownership.presumed().contains(&name.as_str()) && !old.is_dir();
+            if !is_presumed && self.ownership.is_foreign(name) {
+                let is_left = is_listed == Some(false)
+                    && name != STATE
+                    && self.files.contains(&name.as_str());
+                if old.is_file() && (is_left || contents_of(&old).ok() == Some(contents_of(&new)?))
+                {
+                    fs::remove_file(new)?;
+                    continue;
+                }
+                self.set_aside(name)?;
+            }
+            unless_absent(fs::rename(new, old))?;
+            if is_listed == Some(true) {
+                self.ownership.take(name);
+            }
+        }
+        Ok(())
+    }
+
+    /// Once a run has trained, a refusal would cost its work instead of the file.
+    fn set_aside(&self, name: &str) -> io::Result<()> {
+        let mut places = (1u64..).map(|count| self.path.join(format!("{name}.kept-{count}")));
+        let place = places.find(|place| place.symlink_metadata().is_err()).expect("they never end");
+        fs::rename(self.path.join(name), &place)?;
+        self.output.note(format_args!(
+            "warning: no save recorded the {name} that was in this one's way; it is now {}",
+            place.display()
+        ));
+        Ok(())
     }
 
     fn rename(&self, from: &str, to: &str) -> io::Result<()> {
@@ -158,6 +262,10 @@ fn lock(folder: &Path) -> Result<Lock> {
     lock.map_err(|error| unwritable(folder, error))?.ok_or_else(|| {
         Error::new(ErrorKind::Io, format!("another run is saving to {}", folder.display()))
     })
+}
+
+fn names_in(folder: &Path) -> io::Result<Vec<String>> {
+    fs::read_dir(folder)?.map(|entry| Ok(entry?.file_name().to_string_lossy().into())).collect()
 }
 
 fn state_in(folder: &Path) -> Option<String> {

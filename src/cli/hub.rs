@@ -17,6 +17,8 @@ pub const INDEX: &str = "model.safetensors.index.json";
 pub const ADAPTER_CONFIG: &str = "adapter_config.json";
 pub const ADAPTER_WEIGHTS: &str = "adapter_model.safetensors";
 pub const STATE: &str = "training_state.json";
+/// It is in safetensors format, but some servers take every file with that extension for weights.
+pub const OPTIMIZER: &str = "optimizer.state";
 
 #[derive(Clone)]
 pub enum ModelFiles {
@@ -56,6 +58,13 @@ impl ModelFiles {
             Self::Config(config) => config.with_file_name(".").canonicalize().ok(),
             Self::Hub(_) => None,
         }
+    }
+
+    /// Whether the model's config or weights are in `folder`, if only as links or behind them.
+    pub fn is_in(&self, folder: &Path) -> bool {
+        let paths = [CONFIG, WEIGHTS, INDEX].into_iter().filter_map(|file| self.at_hand(file));
+        (paths.flat_map(|path| [std::path::absolute(&path), path.canonicalize()]).flatten())
+            .any(|path| folder::is_same(path.parent(), Some(folder)))
     }
 
     /// A name by which the model is found from any working directory.
@@ -139,6 +148,14 @@ impl ModelFiles {
             Self::Hub(repository) => repository.cached(file).ok(),
         }
     }
+}
+
+/// Whether `folder` is one commit of a model in a Hugging Face cache: `models--*/snapshots/*`.
+pub fn is_snapshot(folder: &Path) -> bool {
+    let Ok(folder) = folder.canonicalize() else { return false };
+    let mut above = folder.iter().rev().skip(1).map(|name| name.to_string_lossy());
+    above.next().is_some_and(|name| name == "snapshots")
+        && above.next().is_some_and(|name| name.starts_with("models--"))
 }
 
 impl fmt::Display for ModelFiles {

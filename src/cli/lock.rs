@@ -60,7 +60,7 @@ impl Drop for Lock {
     fn drop(&mut self) {
         // Elsewhere the next holder could not tell that it had locked a removed file.
         let is_removable = cfg!(unix) && self.is_current();
-        if is_removable && self.file.metadata().is_ok_and(|about| about.len() == 0) {
+        if is_removable && self.path.symlink_metadata().is_ok_and(|about| about.len() == 0) {
             _ = fs::remove_file(&self.path);
         }
     }

@@ -1,5 +1,6 @@
 //! The `tightrope` command. It uses only the library's public API.
 
+mod artifact;
 mod bench;
 mod data;
 mod download;
@@ -13,6 +14,7 @@ mod lock;
 mod model;
 mod options;
 mod output;
+mod ownership;
 mod patience;
 mod progress;
 mod recording;

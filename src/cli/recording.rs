@@ -1,7 +1,5 @@
 //! The options that save a trace of a plan or a run.
 
-use std::fs::File;
-use std::io::Read;
 use std::path::{Path, PathBuf};
 use std::slice;
 
@@ -9,22 +7,23 @@ use clap::Args;
 use tightrope::trace::{Trace, write_report};
 use tightrope::{Device, Result};
 
+use crate::artifact::Artifact;
 use crate::{invalid, unwritable};
 
 #[derive(Args)]
 pub struct TraceOptions {
     /// Write a trace of the last steps, or of a dry run's plan, as JSON
-    #[arg(long, value_name = "FILE", value_parser = writable)]
+    #[arg(long, value_name = "FILE", value_parser = |text: &str| writable(text, Artifact::Trace))]
     trace: Option<PathBuf>,
 
     /// Write the same as a page that shows it in a browser, and works offline
-    #[arg(long, value_name = "FILE", value_parser = writable)]
+    #[arg(long, value_name = "FILE", value_parser = |text: &str| writable(text, Artifact::Report))]
     report: Option<PathBuf>,
 }
 
 /// Found out at the start, a wrong path does not cost a long run its trace. Folders that are missing,
 /// such as a new `--out`, are made when the file is written.
-fn writable(text: &str) -> Result<PathBuf> {
+fn writable(text: &str, kind: Artifact) -> Result<PathBuf> {
     let path = std::path::absolute(text).map_err(|error| unwritable(Path::new(text), error))?;
     if path.is_dir() || text.ends_with(std::path::is_separator) {
         return Err(invalid("it is a directory".into()));
@@ -32,31 +31,13 @@ fn writable(text: &str) -> Result<PathBuf> {
     if let Some(nearest) = path.ancestors().find(|above| above.exists()).filter(|&at| at != path) {
         tempfile::tempfile_in(nearest).map_err(|error| unwritable(Path::new(text), error))?;
     }
-    keep_foreign(Path::new(text)).map(|()| text.into())
+    kind.check_place(Path::new(text)).map(|()| text.into())
 }
 
-pub fn is_trace_or_report(path: &Path) -> bool {
-    const OWN: [&str; 3] =
-        [r#"{"format":"tightrope-trace""#, r#"{"traceEvents":"#, "<!doctype html>"];
-    let mut head = Vec::new();
-    if path.is_file() {
-        _ = File::open(path).and_then(|file| file.take(2048).read_to_end(&mut head));
-    }
-    let head = String::from_utf8_lossy(&head);
-    OWN.iter().any(|start| head.starts_with(start))
-        && (head.starts_with('{') || head.contains("<title>tightrope"))
-}
-
-/// Refuses to replace a file, unless it is empty or an earlier trace, export or report.
-pub fn keep_foreign(path: &Path) -> Result<()> {
-    let has_contents = path.metadata().is_ok_and(|about| about.is_file() && about.len() > 0);
-    if has_contents && !is_trace_or_report(path) {
-        return Err(invalid(format!(
-            "{} is not a trace or a report; remove it, or name another file",
-            path.display()
-        )));
-    }
-    Ok(())
+/// The run itself may have saved a file of that name since the start.
+fn prepare(path: &Path, kind: Artifact) -> Result<()> {
+    kind.check_place(path)?;
+    std::fs::create_dir_all(path.parent().unwrap_or(path)).map_err(|error| unwritable(path, error))
 }
 
 impl TraceOptions {
@@ -70,13 +51,14 @@ impl TraceOptions {
     }
 
     pub fn save(&self, trace: &Trace) -> Result<()> {
-        for path in self.trace.iter().chain(&self.report) {
-            // The run itself may have saved a file of that name since the start.
-            keep_foreign(path)?;
-            let folder = path.parent().unwrap_or(path);
-            std::fs::create_dir_all(folder).map_err(|error| unwritable(path, error))?;
+        if let Some(path) = &self.trace {
+            prepare(path, Artifact::Trace)?;
+            trace.save(path)?;
         }
-        self.trace.iter().try_for_each(|path| trace.save(path))?;
-        self.report.iter().try_for_each(|path| write_report(slice::from_ref(trace), path))
+        if let Some(path) = &self.report {
+            prepare(path, Artifact::Report)?;
+            write_report(slice::from_ref(trace), path)?;
+        }
+        Ok(())
     }
 }

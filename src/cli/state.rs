@@ -1,8 +1,9 @@
-//! `training_state.json`. It is a stored format: a change needs a new version, and the old ones must
-//! still open.
+//! `training_state.json`. It is a stored format: a change that older readers cannot ignore needs a
+//! new version, and the old ones must still open.
 //!
 //! The fuzzer compiles this file alone, so it imports nothing from the command.
 
+use std::collections::BTreeMap;
 use std::num::{NonZeroU64, NonZeroUsize};
 use std::path::{Path, PathBuf};
 
@@ -25,6 +26,32 @@ pub struct State {
     /// That of the frozen model under an adapter.
     pub base_fingerprint: Option<Fingerprint>,
     pub settings: Settings,
+    /// The other files that the save wrote, by name. Release 0.1 listed none.
+    pub files: Option<BTreeMap<String, Contents>>,
+}
+
+/// Enough to notice that a file has changed.
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub struct Contents {
+    pub bytes: u64,
+    pub crc32: u32,
+}
+
+/// What a state says of its save's files. A state that cannot be resumed may still say that.
+pub struct Record {
+    pub is_adapter: bool,
+    pub files: Option<BTreeMap<String, Contents>>,
+}
+
+impl Record {
+    /// `None` for another program's file. A damaged list counts as an empty one.
+    pub fn from_json(text: &str) -> Option<Self> {
+        let stored: Value = serde_json::from_str(text).ok()?;
+        (stored["format"] == FORMAT).then(|| Self {
+            is_adapter: !stored["base_fingerprint"].is_null(),
+            files: Deserialize::deserialize(&stored["files"]).unwrap_or(Some(BTreeMap::new())),
+        })
+    }
 }
 
 /// The options of a run, with the defaults filled in.

@@ -111,6 +111,7 @@ struct Events<'a>(&'a Trace);
 impl Serialize for Events<'_> {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         let (trace, clock) = (self.0, self.0.clock());
+        // The command knows an earlier export by these first events.
         let names = [("process_name", 0, &*trace.device), ("thread_name", STEPS, "steps"), ("thread_name", KERNELS, "kernels")]
             .map(|(what, track, name)| {
                 json!({ "ph": "M", "pid": 1, "tid": track, "name": what, "args": { "name": name } })

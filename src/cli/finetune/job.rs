@@ -9,6 +9,7 @@ use tightrope::{Device, Result};
 
 use super::Finetune;
 use super::interrupt::Interrupt;
+use super::obstacles::Intent;
 use super::run::Run;
 use super::saves::{Saved, Saver};
 use super::trainee::Trainee;
@@ -68,8 +69,9 @@ impl<'a> Job<'a> {
     }
 
     fn check_folders(&self) -> Result<()> {
-        let holds_base = is_same(self.options.out.as_deref(), self.source.base.folder().as_deref());
-        if holds_base && self.is_adapting() {
+        let holds_base =
+            || self.options.out.as_deref().is_some_and(|out| self.source.base.is_in(out));
+        if self.is_adapting() && holds_base() {
             return Err(invalid(
                 "--out is the folder of the model that is adapted; choose another".into(),
             ));
@@ -209,7 +211,13 @@ impl<'a> Job<'a> {
                 (100.0 * self.settings.schedule().factor(total - 1)).floor()
             ));
         }
-        let saver = folder.map(|folder| Saver::new(folder, &self.source, output)).transpose()?;
+        let intent = Intent {
+            is_adapter: self.is_adapting(),
+            resumes_in_place: is_same(self.options.out.as_deref(), self.options.resume.as_deref()),
+            overwrites: self.options.overwrite,
+        };
+        let saver =
+            folder.map(|folder| Saver::new(folder, &self.source, intent, output)).transpose()?;
         let weights = weights.map_or_else(|| self.source.base.weights(output), Ok)?;
         let trainee = self.trainee(Some(&weights))?;
         if self.saved.is_none() {
@@ -242,6 +250,7 @@ impl<'a> Job<'a> {
                 text_fingerprint: corpus.fingerprint,
                 base_fingerprint,
                 settings,
+                files: None,
             },
         };
         output.text(format_args!(

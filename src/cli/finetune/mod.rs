@@ -7,6 +7,7 @@ mod adapter;
 mod cadence;
 mod interrupt;
 mod job;
+mod obstacles;
 mod run;
 mod saves;
 mod settings;
@@ -72,7 +73,7 @@ impl Finetune {
         let resumes_in_place = is_same(self.out.as_deref(), self.resume.as_deref());
         let claim = |may_be_replaced: bool| {
             let out = self.out.as_deref().filter(|_| !self.dry_run);
-            out.map(|out| saves::claim(out, may_be_replaced)).transpose()
+            out.map(|out| saves::claim(out, may_be_replaced, output)).transpose()
         };
         let own_folder = if resumes_in_place { claim(true)? } else { None };
 

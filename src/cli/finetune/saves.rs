@@ -6,16 +6,16 @@ use serde_json::Value;
 use tightrope::Result;
 use tightrope::io::Safetensors;
 
+use super::obstacles::{self, Intent};
 use super::trainee::Trainee;
 use crate::folder::{self, Folder};
-use crate::hub::{ADAPTER_CONFIG, ADAPTER_WEIGHTS, CONFIG, INDEX, STATE, WEIGHTS};
+use crate::hub::{
+    ADAPTER_CONFIG, ADAPTER_WEIGHTS, CONFIG, INDEX, OPTIMIZER, STATE, WEIGHTS, is_snapshot,
+};
 use crate::invalid;
 use crate::model::{COMPANIONS, Source, read_state};
 use crate::output::Output;
 use crate::state::State;
-
-/// It is in safetensors format, but some servers take every file with that extension for weights.
-const OPTIMIZER: &str = "optimizer.state";
 
 /// A run's last complete save.
 pub struct Saved {
@@ -39,10 +39,17 @@ impl Saved {
 }
 
 /// Takes `path` for this run's saves.
-pub fn claim(path: &Path, may_be_replaced: bool) -> Result<Folder> {
-    // A config is what makes a folder a model to other tools, so it arrives last.
-    let own = [OPTIMIZER, STATE, INDEX, WEIGHTS, ADAPTER_WEIGHTS, CONFIG, ADAPTER_CONFIG];
-    Folder::claim(path, [&COMPANIONS[..], &own].concat(), may_be_replaced)
+pub fn claim(path: &Path, may_be_replaced: bool, output: Output) -> Result<Folder> {
+    if is_snapshot(path) {
+        return Err(invalid(format!(
+            "{} is a model in the Hugging Face cache, which other programs share; choose another --out",
+            path.display()
+        )));
+    }
+    // A config is what makes a folder a model to other tools, so it arrives after the weights. The
+    // last state has to vouch for its files until all are replaced.
+    let own = [OPTIMIZER, INDEX, WEIGHTS, ADAPTER_WEIGHTS, CONFIG, ADAPTER_CONFIG, STATE];
+    Folder::claim(path, [&COMPANIONS[..], &own].concat(), may_be_replaced, output)
 }
 
 pub struct Saver {
@@ -53,7 +60,12 @@ pub struct Saver {
 }
 
 impl Saver {
-    pub fn new(folder: Folder, source: &Source, output: Output) -> Result<Self> {
+    pub fn new(
+        mut folder: Folder,
+        source: &Source,
+        intent: Intent,
+        output: Output,
+    ) -> Result<Self> {
         // `transformers` would otherwise round the weights to the type that they came in.
         let mut config = source.config.clone();
         config["dtype"] = "float32".into();
@@ -61,11 +73,12 @@ impl Saver {
             *older_name = "float32".into();
         }
         let (base_name, companions) = (source.base.lasting_name(), source.companions(output)?);
+        obstacles::settle(&mut folder, intent, &companions, output)?;
         Ok(Self { folder, base_name, config, companions })
     }
 
     pub fn save(&mut self, trainee: &Trainee, state: &State) -> Result<()> {
-        self.folder.save(|folder| {
+        self.folder.save(state, |folder| {
             match &trainee.adapter {
                 Some(adapter) => adapter.save(folder, &self.base_name)?,
                 None => {
@@ -77,8 +90,7 @@ impl Saver {
             for (name, contents) in &self.companions {
                 folder::write_file(&folder.join(name), contents)?;
             }
-            trainee.optimizer.save(folder.join(OPTIMIZER))?;
-            folder::write_file(&folder.join(STATE), state.to_json().as_bytes())
+            trainee.optimizer.save(folder.join(OPTIMIZER))
         })
     }
 }

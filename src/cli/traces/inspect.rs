@@ -9,6 +9,7 @@ use tightrope::Result;
 use tightrope::trace::Trace;
 
 use super::keep_apart;
+use crate::artifact::Artifact;
 use crate::invalid;
 use crate::output::Output;
 
@@ -55,6 +56,7 @@ impl Inspect {
             (_, None) => {}
             ([trace], Some(path)) => {
                 keep_apart(&self.file, path)?;
+                Artifact::Export.check_place(path)?;
                 trace.save_perfetto(path)?;
             }
             _ => return Err(invalid(format!("choose one of {names} with --device to export it"))),

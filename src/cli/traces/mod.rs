@@ -10,7 +10,6 @@ use tightrope::Result;
 
 use crate::invalid;
 use crate::output::Output;
-use crate::recording::keep_foreign;
 
 #[derive(Subcommand)]
 pub enum Command {
@@ -29,12 +28,12 @@ impl Command {
     }
 }
 
-/// Refuses to write over the file that is being read, or over any other work.
+/// Refuses to write over the file that is being read.
 fn keep_apart(input: &Path, output: &Path) -> Result<()> {
     match (input.canonicalize(), output.canonicalize()) {
         (Ok(read), Ok(written)) if read == written => {
             Err(invalid(format!("{} is an input; name another output", output.display())))
         }
-        _ => keep_foreign(output),
+        _ => Ok(()),
     }
 }

@@ -8,6 +8,7 @@ use tightrope::Result;
 use tightrope::trace::{Trace, write_report};
 
 use super::keep_apart;
+use crate::artifact::Artifact;
 use crate::output::Output;
 
 #[derive(Args)]
@@ -28,6 +29,7 @@ impl View {
             keep_apart(file, &self.out)?;
             traces.extend(Trace::open_any(file)?);
         }
+        Artifact::Report.check_place(&self.out)?;
         write_report(&traces, &self.out)?;
         output.text(format_args!("wrote {}; open it in a browser", self.out.display()))?;
         output.record(json!({ "report": self.out.to_string_lossy(), "traces": traces.len() }))

@@ -4,6 +4,7 @@ mod data;
 mod download;
 mod finetune;
 mod fixtures;
+mod foreign;
 mod generate;
 mod lab;
 mod saves;

@@ -11,7 +11,7 @@ use super::command;
 use super::lab::{GPT2, LLAMA, Lab};
 use crate::support::*;
 
-const SAVED: [&str; 5] = [
+pub const SAVED: [&str; 5] = [
     "config.json",
     "model.safetensors",
     "optimizer.state",
@@ -106,6 +106,8 @@ fn existing_work_is_replaced_only_when_asked() {
     for options in ["--out out", "--out out --resume other --steps 9", "--out model"] {
         lab.finetune(options).fails(1, "is not empty");
     }
+    lab.write("$(out)/notes.txt", "mine");
+    lab.finetune("--out $(out)").fails(1, "--resume '$(out)'");
     lab.finetune("--out text").fails(1, "cannot write text");
     lab.finetune("--out model --overwrite --lora 2").fails(1, "the model that is adapted");
     lab.finetune("--out out --overwrite --dry-run").succeeds();
@@ -175,7 +177,7 @@ fn each_stage_of_a_save_opens_as_the_old_one_or_the_new() {
 }
 
 /// A run that would go on for days, once it has taken two steps.
-fn start(lab: &Lab, options: &str) -> Child {
+pub fn start(lab: &Lab, options: &str) -> Child {
     let arguments = "finetune --json --model model --text text --device cpu --lr 0.01 --out out";
     let mut command = command(&lab.path(""), &format!("{arguments} --steps 99999999 {options}"));
     let mut child = command.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
@@ -295,20 +297,32 @@ fn no_damage_to_the_training_state_makes_it_panic() {
 }
 
 #[test]
-fn traces_replace_only_traces_and_a_save_removes_the_shards_that_it_replaces() {
+fn a_trace_a_report_or_an_export_replaces_only_an_earlier_one() {
     let lab = Lab::new(GPT2);
-    for _ in 0..2 {
-        lab.finetune("--dry-run --trace plan.json --report plan.html").succeeds();
+    lab.finetune("--dry-run --trace input.json").succeeds();
+    let plan = "finetune --model model --device cpu --dry-run";
+    let writers = [
+        (format!("{plan} --trace"), "trace", 2),
+        (format!("{plan} --report"), "report", 2),
+        ("view input.json -o".into(), "report", 1),
+        ("inspect input.json --perfetto".into(), "export", 1),
+    ];
+    for (writer, own, _) in writers.iter().chain(&writers) {
+        lab.run(&format!("{writer} {own}")).succeeds();
     }
-    let index = r#"{"weight_map": {"a": "old-1.safetensors", "b": "../other.safetensors"}}"#;
-    let files = ["$(out)/old-1.safetensors", "other.safetensors"];
-    files.iter().for_each(|file| lab.write(file, "weights"));
-    lab.finetune("--steps 1 --out $(out)").fails(1, "--resume '$(out)'");
-    for (index, kept) in [(index, [true, true]), (&index.replace("../", ""), [false, true])] {
-        lab.write("$(out)/model.safetensors.index.json", index);
-        lab.finetune("--steps 1 --out $(out) --overwrite").succeeds();
-        assert_eq!(files.map(|file| lab.path(file).exists()), kept);
+    let process = json!({ "ph": "M", "pid": 1, "name": "process_name", "args": { "name": "cpu" } });
+    lab.write("profile", json!({ "traceEvents": [process] }).to_string());
+    lab.write("page", "<!doctype html><title>tightrope: my notes</title>");
+    for (writer, own, status) in &writers {
+        for file in
+            ["trace", "report", "export", "profile", "page"].iter().filter(|file| *file != own)
+        {
+            let before = lab.read(file);
+            lab.run(&format!("{writer} {file}")).fails(*status, "remove it, or name another file");
+            assert!(lab.read(file) == before, "{writer} {file}");
+        }
     }
+    lab.finetune("--dry-run --trace both --report both").fails(1, "is a trace, not a report");
 }
 
 #[test]

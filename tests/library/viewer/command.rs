@@ -67,7 +67,7 @@ fn a_bad_input_is_named_and_nothing_is_overwritten() {
     let path = |name| folder.path().join(name);
     Trace::default().save(path("good.json")).unwrap();
     fs::write(path("short.json"), &fs::read(path("good.json")).unwrap()[..40]).unwrap();
-    let earlier = "<!doctype html><title>tightrope, earlier</title>";
+    let earlier = "<!doctype html><title>tightrope memory report</title>";
     fs::write(path("report.html"), earlier).unwrap();
     fs::write(path("index.html"), "<!doctype html><title>mine</title>").unwrap();
     fs::File::create(path("huge.json")).unwrap().set_len(501 << 20).unwrap();
