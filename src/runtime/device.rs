@@ -4,12 +4,12 @@ use std::fmt;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, Weak};
 
-use super::census::NodeList;
-use super::engine::Engine;
-use super::planning::PlanCaches;
-use super::recording::Log;
-use super::registry::Registry;
-use super::turns::Turns;
+use super::execute::async_lock::AsyncLock;
+use super::execute::engine::Engine;
+use super::lazy::node_list::NodeList;
+use super::planning::plans::PlanCaches;
+use super::storage::registry::Registry;
+use super::usage::recording::Log;
 use super::{DeviceBuilder, Value};
 use crate::device::{Buffer, Description, DeviceKind, Ledger, Offload, Tier};
 use crate::graph::{Limits, Profile};
@@ -37,7 +37,7 @@ pub(super) struct Shared {
     /// The ledger's own budget is lower once the driver has run short.
     pub initial_budget: u64,
     /// Held for a whole run, across its awaits.
-    pub engine: Turns<Engine>,
+    pub engine: AsyncLock<Engine>,
     pub plans: Mutex<PlanCaches>,
     pub tier: Option<Tier>,
     pub offload: Offload,
@@ -60,6 +60,7 @@ pub(super) struct Counts {
     pub staging_bytes: AtomicU64,
     pub nodes: AtomicU64,
     pub plans: AtomicU64,
+    pub planning_effort: AtomicU64,
     pub compilations: AtomicU64,
     pub submissions: AtomicU64,
     pub allocations: AtomicU64,
@@ -86,6 +87,9 @@ pub struct Counters {
     pub nodes: u64,
     /// How often the planner has run.
     pub plans: u64,
+    /// How many tiles the planner has scheduled, in all the plans that it has tried. It grows while
+    /// a step is being planned, so another thread can show progress.
+    pub planning_effort: u64,
     /// How many kernels have been compiled.
     pub compilations: u64,
     /// How many batches of kernels have been submitted.
@@ -144,6 +148,7 @@ impl Device {
         Counters {
             nodes: counts.nodes.load(Relaxed),
             plans: counts.plans.load(Relaxed),
+            planning_effort: counts.planning_effort.load(Relaxed),
             compilations: counts.compilations.load(Relaxed),
             submissions: counts.submissions.load(Relaxed),
             allocations: counts.allocations.load(Relaxed),
