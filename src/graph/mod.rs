@@ -82,3 +82,10 @@ pub(crate) struct Update {
     pub target: NodeId,
     pub value: NodeId,
 }
+
+/// Gives a property test the same cases in every run.
+#[cfg(test)]
+pub(crate) fn seeded() -> proptest::test_runner::Config {
+    use proptest::test_runner::{Config, RngSeed};
+    Config { rng_seed: RngSeed::Fixed(0), failure_persistence: None, ..Config::default() }
+}

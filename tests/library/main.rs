@@ -34,6 +34,7 @@ mod precision;
 mod properties;
 mod random_program;
 mod soak;
+mod structure;
 mod threads;
 mod training;
 mod viewer;

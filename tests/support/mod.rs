@@ -73,9 +73,15 @@ pub fn offloading(kind: DeviceKind, tier: Offload, room: u64) -> Device {
 /// Runs the calling test again in a process of its own, after the shell has run `setup`, and calls
 /// `test` there. It is for what a whole process shares, such as its limits and its memory.
 pub fn in_own_process(setup: &str, test: impl FnOnce()) {
+    print!("{}", printed_by_own_process(setup, test).unwrap_or_default());
+}
+
+/// As [`in_own_process`]. The first process gets all that the second has printed.
+pub fn printed_by_own_process(setup: &str, test: impl FnOnce()) -> Option<String> {
     const MARK: &str = "TIGHTROPE_OWN_PROCESS";
     if std::env::var_os(MARK).is_some() {
-        return test();
+        test();
+        return None;
     }
     let output = std::process::Command::new("sh")
         .args(["-c", &format!("{setup}; exec \"$@\""), "sh"])
@@ -86,7 +92,7 @@ pub fn in_own_process(setup: &str, test: impl FnOnce()) {
         .unwrap();
     let printed = String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned();
     assert!(output.status.success() && printed.contains(" 1 passed"), "{printed}");
-    print!("{printed}");
+    Some(printed)
 }
 
 /// Each kind of device, as it is and shrunken.

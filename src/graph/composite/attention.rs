@@ -153,3 +153,26 @@ impl Attention {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    proptest! {
+        #![proptest_config(crate::graph::seeded())]
+
+        #[test]
+        fn a_band_counts_its_pairs(
+            [query, queries, key, keys] in [0..30usize, 0..30usize, 0..30usize, 0..30usize],
+            least in prop_oneof![Just(i32::MIN), -40..=0],
+            greatest in prop_oneof![Just(i32::MAX), 0..40],
+        ) {
+            let (queries, keys) = (query..query + queries, key..key + keys);
+            let distances = queries.clone().flat_map(|i| keys.clone().map(move |j| j as i32 - i as i32));
+            let inside = distances.filter(|distance| (least..=greatest).contains(distance));
+            prop_assert_eq!(Band { least, greatest }.pairs(&queries, &keys), inside.count() as u64);
+        }
+    }
+}

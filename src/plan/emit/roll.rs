@@ -176,3 +176,59 @@ impl Likenesses {
         is_exact.then_some((len, trips))
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::graph::kernel::{Chain, KernelKind, Launch, Region};
+    use crate::plan::Plan;
+    use crate::plan::executable::Purpose;
+
+    /// Letter 0 is a transfer, and letter 1 begins a chain of two.
+    fn commands(regions: &[(Vec<usize>, usize, u64)]) -> Block {
+        let mut block = Block::default();
+        for (body, trips, modulus) in regions {
+            for &letter in body.iter().cycle().take(body.len() * trips) {
+                let at = block.commands.len();
+                let region = Region { buffer: 0, offset: at as u64 % modulus, bytes: 4 };
+                let chain = (letter == 1).then_some(Chain { kernel: 0, rows: 1 });
+                let launch =
+                    Launch { kernel: letter, bindings: vec![region], chain, ..Launch::default() };
+                match letter {
+                    0 => block.commands.push(Command::Start(at)),
+                    _ => block
+                        .push(launch, Purpose { pieces: vec![Some(at / 7)], ..Purpose::default() }),
+                }
+            }
+        }
+        block
+    }
+
+    proptest! {
+        #![proptest_config(crate::graph::seeded())]
+
+        #[test]
+        fn the_trips_are_the_commands_and_no_chain_is_parted(regions in prop::collection::vec(
+            (prop::collection::vec(0..4usize, 1..9), 1..300usize, 1..5000u64), 1..4,
+        )) {
+            let stages = vec![Kernel::of_kind(KernelKind::Map); 2];
+            let kernels = [Kernel { stages, ..Kernel::of_kind(KernelKind::Chain) }];
+            let flat = commands(&regions);
+            let plan = Plan { loops: roll(flat.clone(), &kernels), ..Plan::default() };
+            let (mut trips, mut unrolled, mut is_in_chain) = (plan.trips(), Block::default(), false);
+            while let Some(block) = trips.next_trip() {
+                prop_assert!(!is_in_chain);
+                for &command in &block.commands {
+                    is_in_chain = matches!(command, Command::Launch(id) if block.launches[id].chain.is_some());
+                    match command {
+                        Command::Launch(id) => unrolled.push(block.launches[id].clone(), block.purposes[id].clone()),
+                        other => unrolled.commands.push(other),
+                    }
+                }
+            }
+            prop_assert_eq!(unrolled, flat);
+        }
+    }
+}

@@ -1,5 +1,6 @@
 //! Takes one tiling through eviction, overlap and buffer assignment.
 
+use std::ops::RangeInclusive;
 use std::rc::Rc;
 
 use super::assign::assign;
@@ -9,7 +10,7 @@ use super::layout::{Layout, Spills};
 use super::overlap::overlap;
 use super::residency::streamed_bytes;
 use super::timeline::Timeline;
-use crate::graph::{Profile, TierCosts};
+use crate::graph::{Profile, TierCosts, WORD};
 use crate::plan::Observer;
 use crate::plan::lower::Program;
 use crate::plan::tile::Liveness;
@@ -17,11 +18,18 @@ use crate::plan::tile::Liveness;
 /// How often the live bytes are lowered to make up for gaps between slots.
 const ASSIGNMENT_ATTEMPTS: u64 = 8;
 
+/// The offload tier, and how much of it a layout may take.
+#[derive(Clone, Copy)]
+pub(super) struct Tier {
+    pub costs: TierCosts,
+    pub bytes: u64,
+}
+
 /// A tiling in order.
 pub(super) struct Candidate<'a> {
     pub program: Rc<Program>,
     pub liveness: Rc<Liveness>,
-    pub tier: Option<TierCosts>,
+    pub tier: Option<Tier>,
     /// The time of the transfers that no amount of room would save.
     pub streaming_seconds: f64,
     pub profile: &'a Profile,
@@ -31,8 +39,15 @@ pub(super) struct Candidate<'a> {
 
 impl Candidate<'_> {
     fn walk(&self, limit: u64, to_beat: f64) -> Result<Timeline, Stop> {
-        let bounds = Bounds { limit, to_beat, streaming_seconds: self.streaming_seconds };
-        let timeline = evict(&self.program, &self.liveness, self.tier, bounds, self.effort)?;
+        // Some is left for the gaps between spills.
+        let spare =
+            self.tier.map_or(0, |tier| tier.bytes.saturating_sub(streamed_bytes(&self.program)));
+        let (streaming_seconds, spill_bytes) = (self.streaming_seconds, spare - spare / 16);
+        let (bounds, tier) = (
+            Bounds { limit, to_beat, streaming_seconds, spill_bytes },
+            self.tier.map(|tier| tier.costs),
+        );
+        let timeline = evict(&self.program, &self.liveness, tier, bounds, self.effort)?;
         self.observer.after("evict", &timeline.printed(&self.liveness.tiling));
         Ok(timeline)
     }
@@ -42,8 +57,26 @@ impl Candidate<'_> {
         self.finish(self.walk(arena_bytes - headroom, to_beat)?, arena_bytes, headroom, to_beat)
     }
 
+    /// A layout that takes at most `arena_bytes`, keeps to the tier's cap and beats `to_beat`.
+    pub fn fastest(
+        mut self,
+        arena_bytes: u64,
+        piece_bytes: u64,
+        to_beat: f64,
+    ) -> Result<Layout, Stop> {
+        let layout = self.fit_with_headroom(arena_bytes, piece_bytes, to_beat)?;
+        match &mut self.tier {
+            // The gaps between its spills were wider than was allowed for, so it does without any.
+            Some(tier) if layout.tier_bytes() > tier.bytes => {
+                tier.bytes = streamed_bytes(&self.program)
+            }
+            _ => return Ok(layout),
+        }
+        self.fit_with_headroom(arena_bytes, piece_bytes, to_beat)
+    }
+
     /// A full arena has no room to fetch ahead, so some is set aside if that costs little.
-    pub fn fit_with_headroom(
+    fn fit_with_headroom(
         &self,
         arena_bytes: u64,
         piece_bytes: u64,
@@ -59,7 +92,25 @@ impl Candidate<'_> {
         self.finish(full, arena_bytes, 0, to_beat)
     }
 
-    /// Gives a timeline its addresses. If their gaps overflow the arena, it is made again in less.
+    /// Bisects for the least of these limits that a walk succeeds in, to within `precision` bytes
+    /// or a few percent.
+    pub fn smallest(&self, limits: RangeInclusive<u64>, precision: u64) -> Option<Layout> {
+        let (mut least, most) = limits.into_inner();
+        let mut best = self.walk(most, f64::INFINITY).ok()?;
+        while best.peak.saturating_sub(least) > precision.max(best.peak / 16) + WORD
+            && !self.effort.is_exhausted()
+        {
+            let probe = least.midpoint(best.peak);
+            match self.walk(probe, f64::INFINITY) {
+                Ok(timeline) => best = timeline,
+                Err(_) => least = probe,
+            }
+        }
+        let peak = best.peak;
+        Some(self.lay_out(best, peak))
+    }
+
+    /// Lays a timeline out. If its gaps overflow the arena, it is made again in less.
     fn finish(
         &self,
         mut timeline: Timeline,
@@ -67,36 +118,43 @@ impl Candidate<'_> {
         headroom: u64,
         to_beat: f64,
     ) -> Result<Layout, Stop> {
-        let (program, liveness, mut limit) = (&self.program, &self.liveness, arena_bytes);
+        let mut limit = arena_bytes;
         for attempt in 1.. {
-            if let Some(tier) = &self.tier {
-                // Transfers that only a hint asked for must not raise the peak.
-                let is_needed = timeline.constrained || streamed_bytes(program) > 0;
-                let room = limit.min(timeline.peak * if is_needed { 3 } else { 1 });
-                overlap(&mut timeline, &liveness.tiling, tier, room);
-                self.observer.after("overlap", &timeline.printed(&liveness.tiling));
+            let layout = self.lay_out(timeline, limit);
+            if layout.arena.bytes() <= arena_bytes {
+                return Ok(layout);
             }
-            self.effort.spend(4 * timeline.slots.len());
-            let arena = assign(&timeline.slots, self.profile.limits.buffer_bytes);
-            self.observer.after("assign", &arena);
-            if arena.bytes() <= arena_bytes {
-                return Ok(Layout {
-                    spills: Spills::new(program, liveness, &timeline),
-                    program: program.clone(),
-                    liveness: liveness.clone(),
-                    timeline,
-                    arena,
-                    unconstrained: false,
-                    wanted_tier_bytes: None,
-                });
-            }
-            let excess = (arena.bytes() - arena_bytes).max(arena_bytes / 256 * attempt);
-            limit = timeline.peak.saturating_sub(excess);
+            let excess = (layout.arena.bytes() - arena_bytes).max(arena_bytes / 256 * attempt);
+            limit = layout.timeline.peak.saturating_sub(excess);
             if attempt == ASSIGNMENT_ATTEMPTS || limit <= headroom {
                 break;
             }
             timeline = self.walk(limit - headroom, to_beat)?;
         }
         Err(Stop::NoRoom)
+    }
+
+    /// Stretches a timeline's transfers within `limit` live bytes, and gives it addresses.
+    fn lay_out(&self, mut timeline: Timeline, limit: u64) -> Layout {
+        let (program, liveness) = (&self.program, &self.liveness);
+        if let Some(tier) = &self.tier {
+            // Transfers that only a hint asked for must not raise the peak.
+            let is_needed = timeline.constrained || streamed_bytes(program) > 0;
+            let room = limit.min(timeline.peak * if is_needed { 3 } else { 1 });
+            overlap(&mut timeline, &liveness.tiling, &tier.costs, room);
+            self.observer.after("overlap", &timeline.printed(&liveness.tiling));
+        }
+        self.effort.spend(4 * timeline.slots.len());
+        let arena = assign(&timeline.slots, self.profile.limits.buffer_bytes);
+        self.observer.after("assign", &arena);
+        Layout {
+            spills: Spills::new(program, liveness, &timeline),
+            program: program.clone(),
+            liveness: liveness.clone(),
+            timeline,
+            arena,
+            unconstrained: false,
+            wanted_tier_bytes: None,
+        }
     }
 }

@@ -15,6 +15,7 @@ mod timeline;
 
 use std::rc::Rc;
 
+use candidate::Tier;
 use effort::Effort;
 pub(super) use layout::Layout;
 use residency::{keep_resident, resident_bytes, streamed_bytes};
@@ -24,7 +25,7 @@ pub(super) use timeline::{Run, SlotId};
 use super::Observer;
 use super::lower::Program;
 use crate::Result;
-use crate::graph::{Profile, TierCosts};
+use crate::graph::Profile;
 
 /// The shares of the room, in quarters, that are tried for values that stay between steps.
 const RESIDENT_QUARTERS: [u64; 3] = [0, 2, 3];
@@ -46,25 +47,18 @@ pub(super) fn fit(
         room,
         effort: Effort::new(observer),
     };
-    let resident = fitter.by_rows.program.clone();
+    let tier = profile.tier.map(|costs| Tier { costs, bytes: profile.tier_bytes });
+    let mut goal = Goal { tier, best: None };
     if !profile.optimize {
-        return fitter.by_rows.unlimited(&resident, profile.tier, &fitter.effort);
+        let resident = fitter.by_rows.program.clone();
+        return fitter.by_rows.unlimited(&resident, tier, &fitter.effort);
     }
-    let mut goal = Goal::new(profile.tier, profile.tier_bytes);
     fitter.try_resident(&mut goal)?;
-    if profile.tier.is_some() && !goal.is_met() {
+    if tier.is_some() && !goal.is_met() {
         fitter.by_columns = by_columns().map(|program| Search::new(program, profile, observer));
         fitter.try_streaming(&mut goal)?;
     }
-    let was_capped = goal.was_capped;
-    if was_capped {
-        goal.tier = None;
-        fitter.try_resident(&mut goal)?;
-    }
-    if let Some(best) = goal.best {
-        return Ok(Layout { unconstrained: best.unconstrained && !was_capped, ..best });
-    }
-    fitter.smallest(was_capped, observer)
+    goal.best.map_or_else(|| fitter.smallest(tier, observer), Ok)
 }
 
 struct Fitter<'a> {
@@ -99,26 +93,26 @@ impl Fitter<'_> {
     }
 
     /// The smallest layout, which nothing in the search for the fastest has any bearing on.
-    fn smallest(mut self, was_capped: bool, observer: &dyn Observer) -> Result<Layout> {
+    fn smallest(mut self, tier: Option<Tier>, observer: &dyn Observer) -> Result<Layout> {
         let (resident, limits) = (self.by_rows.program.clone(), &self.profile.limits);
         let precision = resident_bytes(&resident, limits) / 256;
-        let mut smallest = |program: &Rc<Program>, tier: Option<TierCosts>| {
+        let mut smallest = |program: &Rc<Program>, tier: Option<Tier>| {
             self.by_rows.smallest(program, tier, precision, &Effort::new(observer))
         };
-        let Some(tier) = self.profile.tier else { return smallest(&resident, None) };
+        let Some(tier) = tier else { return smallest(&resident, None) };
         let streaming = Rc::new(keep_resident(&resident, limits, 0));
         let mut wanted = streamed_bytes(&streaming);
-        if wanted <= self.profile.tier_bytes {
+        if wanted <= tier.bytes {
             let layout = smallest(&streaming, Some(tier))?;
             wanted = layout.tier_bytes();
-            if wanted <= self.profile.tier_bytes {
+            if wanted <= tier.bytes {
                 return Ok(layout);
             }
         }
         let layout = smallest(&resident, None)?;
         // A refusal says how large a tier would serve this budget.
-        if was_capped && layout.bytes(limits) > self.room {
-            let mut uncapped = Goal::new(Some(tier), u64::MAX);
+        if layout.bytes(limits) > self.room {
+            let mut uncapped = Goal { tier: Some(Tier { bytes: u64::MAX, ..tier }), best: None };
             self.try_resident(&mut uncapped)?;
             self.try_streaming(&mut uncapped)?;
             wanted = uncapped.best.map_or(wanted, |best| best.tier_bytes());

@@ -2,12 +2,12 @@
 
 use std::rc::Rc;
 
-use super::candidate::Candidate;
+use super::candidate::{Candidate, Tier};
 use super::effort::Effort;
 use super::evict::Stop;
 use super::layout::Layout;
 use super::residency::{resident_bytes, streamed_bytes};
-use crate::graph::{Profile, TierCosts, WORD};
+use crate::graph::{Profile, WORD};
 use crate::plan::Observer;
 use crate::plan::lower::{Dependencies, Program};
 use crate::plan::tile::{Liveness, Outline, Schedule, Tiler, Tiling, order};
@@ -19,20 +19,13 @@ const MAX_TILES: usize = 1 << 23;
 /// Pieces smaller than this save less than their padding costs.
 const MIN_PIECE_LEN: usize = 256;
 
-/// What a layout may use of the tier, and the fastest one so far.
+/// The tier that a layout may use, and the fastest layout so far.
 pub(super) struct Goal {
-    pub tier: Option<TierCosts>,
-    tier_bytes: u64,
+    pub tier: Option<Tier>,
     pub best: Option<Layout>,
-    /// Whether a candidate was passed over for what it would take of the tier.
-    pub was_capped: bool,
 }
 
 impl Goal {
-    pub fn new(tier: Option<TierCosts>, tier_bytes: u64) -> Self {
-        Self { tier, tier_bytes, best: None, was_capped: false }
-    }
-
     pub fn is_met(&self) -> bool {
         self.best.as_ref().is_some_and(|best| best.unconstrained)
     }
@@ -41,9 +34,8 @@ impl Goal {
         self.best.as_ref().map_or(f64::INFINITY, |best| best.timeline.seconds)
     }
 
-    fn admits(&mut self, tier_bytes: u64) -> bool {
-        self.was_capped |= tier_bytes > self.tier_bytes;
-        tier_bytes <= self.tier_bytes
+    fn admits(&self, tier_bytes: u64) -> bool {
+        tier_bytes <= self.tier.map_or(0, |tier| tier.bytes)
     }
 }
 
@@ -91,7 +83,7 @@ impl<'a> Search<'a> {
         &self,
         program: &Rc<Program>,
         outline: &Outline,
-        tier: Option<TierCosts>,
+        tier: Option<Tier>,
         effort: &'b Effort<'b>,
     ) -> Candidate<'b>
     where
@@ -110,7 +102,8 @@ impl<'a> Search<'a> {
             program: program.clone(),
             liveness: Rc::new(Liveness::new(program, tiling, schedule)),
             tier,
-            streaming_seconds: tier.map_or(0.0, |tier| outline.streaming_seconds(program, &tier)),
+            streaming_seconds: tier
+                .map_or(0.0, |tier| outline.streaming_seconds(program, &tier.costs)),
             profile,
             effort,
             observer,
@@ -133,7 +126,8 @@ impl<'a> Search<'a> {
         let (coarsest_tiles, mut next) = (coarsest.tiles, Some(coarsest));
         let (mut fruitless, mut furthest, mut is_coarsest) = (0, 0.0, true);
         while let Some(outline) = next {
-            let streaming = goal.tier.map_or(0.0, |tier| outline.streaming_seconds(program, &tier));
+            let streaming =
+                goal.tier.map_or(0.0, |tier| outline.streaming_seconds(program, &tier.costs));
             if outline.seconds + streaming >= goal.to_beat() {
                 break;
             }
@@ -142,8 +136,8 @@ impl<'a> Search<'a> {
             let can_stream = 4 * piece_bytes <= arena || outline.largest_piece <= MIN_PIECE_LEN;
             if outline.working_set <= arena && (streaming == 0.0 || can_stream) {
                 let candidate = self.candidate(program, &outline, goal.tier, effort);
-                match candidate.fit_with_headroom(arena, piece_bytes, goal.to_beat()) {
-                    Ok(layout) if goal.admits(layout.tier_bytes()) => {
+                match candidate.fastest(arena, piece_bytes, goal.to_beat()) {
+                    Ok(layout) => {
                         // Finer pieces only add launches to a layout that has room to spare.
                         let has_room = !layout.timeline.constrained;
                         let unconstrained = has_room && is_coarsest && streamed_bytes(program) == 0;
@@ -151,7 +145,7 @@ impl<'a> Search<'a> {
                         (fruitless, furthest) = (if has_room { 2 } else { 0 }, 1.0);
                     }
                     Err(Stop::Beaten { progress }) if progress > furthest => furthest = progress,
-                    Ok(_) | Err(Stop::Beaten { .. }) => fruitless += 1,
+                    Err(Stop::Beaten { .. }) => fruitless += 1,
                     Err(Stop::NoRoom) => {}
                 }
             }
@@ -168,7 +162,7 @@ impl<'a> Search<'a> {
     pub fn unlimited(
         &mut self,
         program: &Rc<Program>,
-        tier: Option<TierCosts>,
+        tier: Option<Tier>,
         effort: &Effort,
     ) -> Result<Layout> {
         let coarsest = self.coarsest(program)?;
@@ -185,7 +179,7 @@ impl<'a> Search<'a> {
     pub fn smallest(
         &mut self,
         program: &Rc<Program>,
-        tier: Option<TierCosts>,
+        tier: Option<Tier>,
         precision: u64,
         effort: &Effort,
     ) -> Result<Layout> {
@@ -194,22 +188,15 @@ impl<'a> Search<'a> {
         let (coarsest_tiles, mut next, mut fruitless) = (coarsest.tiles, Some(coarsest), 0);
         while let Some(outline) = next.filter(|_| best.arena.bytes() > precision) {
             fruitless += 1;
-            let (mut candidate, mut too_small) = (None, 0);
-            let mut probe = best.arena.bytes() - best.arena.bytes() / 16 - WORD;
-            while !effort.is_exhausted() {
-                let layout = (probe >= outline.working_set).then(|| {
-                    let new = || self.candidate(program, &outline, tier, effort);
-                    candidate.get_or_insert_with(new).fit(probe, 0, f64::INFINITY).ok()
-                });
-                match layout.flatten() {
-                    Some(layout) => (best, fruitless) = (layout, 0),
-                    None => too_small = probe,
-                }
-                let gap = best.arena.bytes().saturating_sub(too_small);
-                if gap <= precision.max(best.arena.bytes() / 16) + WORD {
-                    break;
-                }
-                probe = too_small + gap / 2;
+            let smaller = best.arena.bytes() - best.arena.bytes() / 16 - WORD;
+            let layout = (smaller >= outline.working_set).then(|| {
+                let candidate = self.candidate(program, &outline, tier, effort);
+                candidate.smallest(outline.working_set..=smaller, precision)
+            });
+            if let Some(layout) =
+                layout.flatten().filter(|new| new.arena.bytes() < best.arena.bytes())
+            {
+                (best, fruitless) = (layout, 0);
             }
             if fruitless == 3 || effort.is_exhausted() {
                 break;

@@ -1,6 +1,8 @@
 //! Each kind of fault, put into a good plan, is found.
 
 use super::*;
+use crate::graph::kernel::Launch;
+use crate::plan::executable::Progression;
 use crate::plan::verify;
 
 fn body_mut(plan: &mut Plan) -> &mut Block {
@@ -57,4 +59,55 @@ fn the_verifier_rejects_corrupted_plans() {
         update.accesses[1].strides.reverse();
     });
     assert!(verify::verify(&good, &Limits::tiny()).unwrap_err().contains("too large a binding"));
+}
+
+#[test]
+fn the_verifier_rejects_corrupted_chains() {
+    let good = row_scaling().plan(Limits::default(), u64::MAX);
+    let rejects = |fault, corrupt| assert_rejected(&good, fault, corrupt);
+    rejects("unequal rows", |plan| body_mut(plan).launches[0].chain.as_mut().unwrap().rows = 1000);
+    rejects("depend on each other", |plan| {
+        body_mut(plan).launches[1].accesses[2].strides = vec![0, 1]
+    });
+    rejects("other launches", |plan| body_mut(plan).commands.insert(1, Command::Check));
+    rejects("other launches", |plan| plan.kernels.last_mut().unwrap().stages.reverse());
+}
+
+#[test]
+fn the_verifier_rejects_corrupted_epilogues() {
+    fn joined(plan: &mut Plan) -> &mut Launch {
+        body_mut(plan).launches[0].with_epilogue.as_mut().unwrap()
+    }
+    let good = biased_layers().plan(Limits::default(), u64::MAX);
+    let rejects = |fault, corrupt| assert_rejected(&good, fault, corrupt);
+    rejects("differs", |plan| joined(plan).accesses[4].offset += 1);
+    rejects("differs", |plan| joined(plan).accumulate = true);
+    rejects("reaches outside", |plan| joined(plan).accesses[4].offset += 64);
+    rejects("not there", |plan| body_mut(plan).commands.insert(1, Command::Check));
+}
+
+#[test]
+fn the_verifier_counts_the_rows_of_attention() {
+    let mut b = Builder { attention: KERNEL, ..Builder::default() };
+    let x = b.source(&[1, 8, 8]);
+    let y = b.attention(x);
+    b.graph.outputs.push(y);
+    let good = b.plan(Limits::default(), u64::MAX);
+    assert_rejected(&good, "reaches outside", |plan| {
+        body_mut(plan).launches[0].accesses[4].offset += 1
+    });
+}
+
+#[test]
+fn the_verifier_replays_every_trip_of_a_loop() {
+    let (b, limits) = paged_negation(512);
+    let good = b.plan(limits, u64::MAX);
+    let rejects = |fault, corrupt| assert_rejected(&good, fault, corrupt);
+    rejects("unfinished", |plan| plan.loops[0].trips -= 1);
+    // The last trip's first launch writes over its own input.
+    rejects("command 384 has overlapping", |plan| {
+        let changes = &mut plan.loops[0].changes;
+        let page = changes.iter_mut().find(|c| matches!(c.progression, Progression::Linear(128)));
+        page.unwrap().progression = Progression::Listed([512, 640, 768, 384].into());
+    });
 }

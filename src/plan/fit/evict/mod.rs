@@ -36,6 +36,8 @@ pub(super) struct Bounds {
     pub to_beat: f64,
     /// The least that moving the streamed values can take.
     pub streaming_seconds: f64,
+    /// The most bytes of temporaries that may be in the tier at once.
+    pub spill_bytes: u64,
 }
 
 /// Why a walk ends early.
@@ -70,6 +72,7 @@ pub(super) fn evict(
         effort,
         now: 0,
         live: 0,
+        spilled: 0,
         pieces,
         booked: vec![Vec::new(); liveness.schedule.tiles.len()],
         candidates: BinaryHeap::new(),
@@ -98,6 +101,8 @@ struct PieceState {
     /// Whether the tier has its current contents.
     in_tier: bool,
     has_moved: bool,
+    /// Whether it counts toward [`Walk::spilled`].
+    is_spilled: bool,
     /// How many of its tiles have yet to run, once the first has.
     unwritten: usize,
     /// The positions at which it is read or booked, last first.
@@ -131,6 +136,8 @@ struct Walk<'a> {
     effort: &'a Effort<'a>,
     now: usize,
     live: u64,
+    /// The bytes of the temporaries that wait in the tier.
+    spilled: u64,
     pieces: Vec<PieceState>,
     /// For each position, the pieces with a booked use there.
     booked: Vec<Vec<PieceId>>,
@@ -257,6 +264,9 @@ impl<'a> Walk<'a> {
         self.timeline.moves.push(Move { piece, slot, is_fetch, starts: at, ends: at });
         let seconds = tier.seconds(self.bytes(piece), is_fetch);
         let is_streamed = self.program.values[self.liveness.tiling.pieces[piece].value].streamed;
+        if !is_streamed && !std::mem::replace(&mut self.pieces[piece].is_spilled, true) {
+            self.spilled += self.bytes(piece);
+        }
         let state = &mut self.pieces[piece];
         self.timeline.seconds += seconds;
         self.avoidable_seconds += if is_streamed && !state.has_moved { 0.0 } else { seconds };
@@ -280,10 +290,14 @@ impl<'a> Walk<'a> {
     /// Frees a piece that is dead, sends one away that is not meant to stay, and offers any other
     /// for eviction.
     fn settle(&mut self, piece: PieceId) {
+        let next = self.next_need(piece);
+        if next.is_none() && std::mem::take(&mut self.pieces[piece].is_spilled) {
+            self.spilled -= self.bytes(piece);
+        }
         if self.pieces[piece].slot.is_none() {
             return;
         }
-        let Some(next) = self.next_need(piece) else { return self.free(piece) };
+        let Some(next) = next else { return self.free(piece) };
         let id = self.liveness.tiling.pieces[piece].value;
         let value = &self.program.values[id];
         let awaits_backward =
@@ -293,7 +307,7 @@ impl<'a> Walk<'a> {
             || absence > MAX_TRANSIENT_WAIT * self.liveness.recipes[piece].seconds;
         let unwanted = match value.hint {
             Some(Hint::Keep) => return,
-            Some(Hint::Offload) if awaits_backward && self.tier.is_some() => {
+            Some(Hint::Offload) if awaits_backward && self.can_offload(piece) => {
                 return self.send_away(piece, Way::Offload);
             }
             Some(Hint::Recompute) if awaits_backward => true,
@@ -316,6 +330,13 @@ impl<'a> Walk<'a> {
                 Some(self.liveness.position_of[tiles[tiles.len() - unwritten]].max(self.now))
             }
         }
+    }
+
+    fn can_offload(&self, piece: PieceId) -> bool {
+        let (state, value) = (&self.pieces[piece], self.liveness.tiling.pieces[piece].value);
+        let has_place = state.in_tier || state.is_spilled || !self.program.is_temporary(value);
+        self.tier.is_some()
+            && (has_place || self.spilled + self.bytes(piece) <= self.bounds.spill_bytes)
     }
 
     fn can_recompute(&self, piece: PieceId, position: usize) -> bool {

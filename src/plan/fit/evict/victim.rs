@@ -71,7 +71,7 @@ impl Walk<'_> {
         if self.pieces[piece].unwritten > 0 && matches!(storage, Storage::Updated(_)) {
             return None;
         }
-        let offload = self.tier.map(|tier| {
+        let offload = self.tier.filter(|_| self.can_offload(piece)).map(|tier| {
             let storing = if in_tier { 0.0 } else { tier.seconds(bytes, false) };
             (storing + tier.seconds(bytes, true), Way::Offload)
         });
