@@ -12,10 +12,8 @@ use crate::graph::kernel::KernelKind;
 use crate::graph::{DType, Few, Profile, TierCosts};
 use crate::plan::lower::{Operation, Program};
 
-/// A transient value is cut into pieces of this many elements...
+/// The most elements in a piece of a transient value.
 const TRANSIENT_PIECE: usize = 1 << 21;
-/// ...unless that gives more than this many, and they are small beside the step's other values.
-const TRANSIENT_PIECES: usize = 256;
 
 /// A tiling, at a cost that follows the number of operations rather than of tiles.
 pub(in crate::plan) struct Outline {
@@ -72,20 +70,15 @@ pub(in crate::plan) struct Tiler<'a> {
     /// Equal partitions are one allocation, so that their addresses tell them apart.
     partitions: FxHashSet<Rc<Partition>>,
     patterns: FxHashMap<Situation, Rc<Pattern>>,
-    /// The elements in the largest temporary that is not transient.
-    largest_value: usize,
 }
 
 impl<'a> Tiler<'a> {
     pub fn new(program: &Program, profile: &'a Profile) -> Self {
-        let temporaries = (0..program.values.len()).filter(|&id| program.is_temporary(id));
-        let lasting = temporaries.map(|id| &program.values[id]).filter(|value| !value.transient);
         Self {
             profile,
             classes: classify(program),
             partitions: FxHashSet::default(),
             patterns: FxHashMap::default(),
-            largest_value: lasting.map(|value| value.len()).max().unwrap_or(0),
         }
     }
 
@@ -165,10 +158,7 @@ impl<'a> Tiler<'a> {
         let limit = match result.transient {
             _ if operation.call.is_some() => piece_len,
             _ if !program.is_temporary(operation.result()) => 0,
-            true => {
-                let coarse = (result.len() / TRANSIENT_PIECES).min(self.largest_value / 4);
-                piece_len.min(coarse.max(TRANSIENT_PIECE)).min(result.len())
-            }
+            true => piece_len.min(TRANSIENT_PIECE).min(result.len()),
             false => piece_len.min(result.len()),
         };
         // A product starts afresh, which keeps one large value from cutting up the whole graph.
