@@ -24,6 +24,7 @@
 //! | for | start at |
 //! |---|---|
 //! | A budget, and somewhere to run | [`Device`] |
+//! | Whether a step fits a GPU that you do not have, and its time there | [`Card`] |
 //! | Operators and gradients | [`Tensor`], [`grad`] |
 //! | A model of your own | [`Param`], [`module!`], [`nn`] |
 //! | Training | [`optim`], [`autocast`], or [`Step`] for an update of your own |
@@ -66,7 +67,7 @@ pub mod trace;
 pub use bytes::Bytes;
 pub use device::{DeviceKind, Offload};
 pub use error::{Error, ErrorKind, Result};
-pub use graph::{DType, Element, Hint, Limits};
+pub use graph::{Card, DType, Element, Hint, Limits};
 pub use half::{bf16, f16};
 pub use runtime::{
     Counters, Device, DeviceBuilder, Effect, Growth, LeakWatch, Line, LiveValue, Memory, Peak,
@@ -101,6 +102,8 @@ mod manual {
     struct Training;
     #[doc = include_str!("../docs/offload.md")]
     struct Offload;
+    #[doc = include_str!("../docs/cards.md")]
+    struct Cards;
     #[doc = include_str!("../docs/custom.md")]
     struct Custom;
 }

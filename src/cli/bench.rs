@@ -7,8 +7,9 @@ use serde_json::json;
 use tightrope::{Bytes, Device, Plan, Result, Step, Tensor};
 
 use crate::dry_run::StepPlan;
-use crate::options::{self, DeviceOptions, Precision};
+use crate::options::{self, CardOption, DeviceOptions, Precision};
 use crate::output::Output;
+use crate::planning::PlanningReports;
 use crate::recording::TraceOptions;
 use crate::workloads::{Backward, Name, Weights, Workload};
 
@@ -34,6 +35,9 @@ pub struct Bench {
     #[arg(long)]
     dry_run: bool,
 
+    #[command(flatten)]
+    card: CardOption,
+
     /// Before each timed step, print a record and wait for a line, to take turns with a peer
     #[arg(long, hide = true)]
     paced: bool,
@@ -44,7 +48,8 @@ pub struct Bench {
 
 impl Bench {
     pub fn run(&self, output: Output) -> Result<()> {
-        let device = self.device.open()?;
+        let device = self.device.open_or_plan_for(&self.card)?;
+        let reports = PlanningReports::start(&device, output);
         let weights =
             if self.random_weights { Weights::Random } else { Weights::Published(output) };
         let (Workload { loss, backward }, precision) =
@@ -66,6 +71,8 @@ impl Bench {
             device.release_cache();
         }
         device.reset_peak();
+        // Timed steps plan nothing, and should have the processor to themselves.
+        drop(reports);
         let (mut losses, mut seconds) = (vec![loss], Vec::new());
         self.traces.record(&device, || {
             for _ in 0..self.steps {
@@ -93,6 +100,7 @@ impl Bench {
             "losses": losses,
             "grad_norm": grad_norm,
             "median_step_seconds": median,
+            "predicted_seconds": plan.predicted_seconds(),
             "flops": plan.flops(),
             "planned_bytes": plan.peak_bytes(),
             "peak_bytes": peak_bytes,

@@ -17,11 +17,20 @@ impl StepPlan {
 
     pub fn report(&self, plan_seconds: f64, traces: &TraceOptions, output: Output) -> Result<()> {
         traces.save(self.largest().trace())?;
+        let predicted_seconds: f64 =
+            self.0.iter().map(|(plan, runs)| plan.predicted_seconds() * *runs as f64).sum();
+        if self.0.len() > 1 {
+            output.text(format_args!(
+                "estimated time of a whole step, with all its batches: {predicted_seconds:.3} s"
+            ))?;
+        }
         output.record(json!({
             "planned_bytes": self.largest().peak_bytes(),
             "flops": self.total(Plan::flops),
             "recomputed_flops": self.total(Plan::recomputed_flops),
             "uploaded_bytes": self.total(Plan::uploaded_bytes),
+            "launches": self.total(|plan| plan.launches() as u64),
+            "predicted_seconds": predicted_seconds,
             "plan_seconds": plan_seconds,
         }))
     }

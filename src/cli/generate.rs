@@ -15,6 +15,7 @@ use crate::invalid;
 use crate::model::{Source, check_known, untokenizable};
 use crate::options::{self, DeviceOptions, Precision};
 use crate::output::Output;
+use crate::planning::PlanningReports;
 
 const DEFAULT_TOKENS: usize = 128;
 
@@ -74,6 +75,7 @@ struct Sampling {
 impl Generate {
     pub fn run(&self, output: Output) -> Result<()> {
         let device = self.device.open()?;
+        let _reports = PlanningReports::start(&device, output);
         let source = Source::open(ModelFiles::new(&self.model)?, self.base.as_deref(), output)?;
 
         // The prompt is checked against the config alone, before any weights are downloaded.

@@ -2,6 +2,7 @@
 
 mod bench;
 mod data;
+mod devices;
 mod download;
 mod dry_run;
 mod finetune;
@@ -14,6 +15,7 @@ mod model;
 mod options;
 mod output;
 mod patience;
+mod planning;
 mod progress;
 mod recording;
 mod state;
@@ -25,7 +27,7 @@ use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
 use output::Output;
-use tightrope::{Bytes, Device, DeviceKind, Error, ErrorKind, Result};
+use tightrope::{Error, ErrorKind};
 
 /// The exit status of a step that does not fit its budget. Bad usage is 2, and any other failure 1.
 const REFUSED: u8 = 3;
@@ -48,7 +50,7 @@ struct Arguments {
 #[derive(Subcommand)]
 enum Command {
     /// List the devices, and say why any is absent
-    Devices,
+    Devices(devices::Devices),
     /// Fine-tune a language model on a text file, inside a byte budget
     Finetune(Box<finetune::Finetune>),
     /// Continue a prompt with a language model, inside a byte budget
@@ -63,7 +65,7 @@ fn main() -> ExitCode {
     let Arguments { command, json } = Arguments::parse();
     let output = Output { json };
     let outcome = match command {
-        Command::Devices => devices(output),
+        Command::Devices(devices) => devices.run(output),
         Command::Finetune(finetune) => match finetune.run(output) {
             Ok(Some(signal)) => return ExitCode::from(SIGNALLED + signal),
             outcome => outcome.map(drop),
@@ -78,40 +80,6 @@ fn main() -> ExitCode {
     _ = output
         .record(serde_json::json!({ "error": error.to_string(), "fits_in_bytes": fits_in_bytes }));
     ExitCode::from(REFUSED)
-}
-
-fn devices(output: Output) -> Result<()> {
-    let default = Device::builder().open()?.kind();
-    for &kind in DeviceKind::ALL {
-        match Device::builder().kind(kind).open() {
-            Ok(device) => {
-                let free_bytes = device.memory().budget_bytes;
-                let remark = match (kind == default, device.is_software()) {
-                    (true, _) => " (default)",
-                    (false, true) => " (emulated on the CPU)",
-                    (false, false) => "",
-                };
-                output.text(format_args!(
-                    "{kind:<5} {}, {} usable{remark}",
-                    device.name(),
-                    Bytes::new(free_bytes)
-                ))?;
-                output.record(serde_json::json!({
-                    "device": kind.to_string(),
-                    "name": device.name(),
-                    "free_bytes": free_bytes,
-                    "default": kind == default,
-                }))?;
-            }
-            Err(error) => {
-                output.text(format_args!("{kind:<5} absent: {error}"))?;
-                output.record(
-                    serde_json::json!({ "device": kind.to_string(), "absent": error.to_string() }),
-                )?;
-            }
-        }
-    }
-    Ok(())
 }
 
 fn invalid(message: String) -> Error {

@@ -6,7 +6,7 @@ use std::str::FromStr;
 
 use clap::{Args, ValueEnum};
 use tightrope::{
-    Bytes, DType, Device, DeviceBuilder, DeviceKind, Error, Offload, Result, autocast,
+    Bytes, Card, DType, Device, DeviceBuilder, DeviceKind, Error, Offload, Result, autocast,
 };
 
 use crate::invalid;
@@ -36,6 +36,14 @@ pub struct DeviceOptions {
     /// Where to offload to disk [default: a temporary directory that is not in RAM]
     #[arg(long, value_name = "DIR")]
     offload_dir: Option<PathBuf>,
+}
+
+/// For the subcommands that have a `--dry-run`.
+#[derive(Args)]
+pub struct CardOption {
+    /// Plan as CUDA would on this card, such as rtx4090 or h100, which need not be here; `devices --cards` lists them
+    #[arg(long, value_name = "NAME", requires = "dry_run")]
+    card: Option<Card>,
 }
 
 #[derive(Clone, Copy)]
@@ -101,11 +109,27 @@ impl Precision {
 
 impl DeviceOptions {
     pub fn open(&self) -> Result<Device> {
-        let builder = match self.device {
+        self.open_from(match self.device {
             Choice::Auto => Device::builder(),
             Choice::Kind(kind) => Device::builder().kind(kind),
             Choice::Cuda(index) => Device::builder().cuda(index),
-        };
+        })
+    }
+
+    /// The device, or one that only plans if a card was named.
+    pub fn open_or_plan_for(&self, option: &CardOption) -> Result<Device> {
+        match (option.card, self.device) {
+            (None, _) => self.open(),
+            (Some(card), Choice::Auto | Choice::Kind(DeviceKind::Cuda)) => {
+                self.open_from(Device::builder().card(card))
+            }
+            (Some(card), _) => Err(invalid(format!(
+                "--card plans for CUDA on the {card}, and --device names another device; leave one out"
+            ))),
+        }
+    }
+
+    fn open_from(&self, builder: DeviceBuilder) -> Result<Device> {
         let builder = builder.tf32(self.tf32).offload(match self.offload {
             Tier::Auto => Offload::Auto,
             Tier::None => Offload::None,

@@ -10,19 +10,39 @@ use crate::output::Output;
 const FIRST_WAIT: Duration = Duration::from_secs(1);
 const LONGEST_WAIT: Duration = Duration::from_secs(15);
 
+/// When to report on work that goes on: not at all if it is quick, and ever more rarely.
+pub struct Intervals {
+    reported: Instant,
+    wait: Duration,
+}
+
+impl Intervals {
+    pub fn new(start: Instant) -> Self {
+        Self { reported: start, wait: FIRST_WAIT }
+    }
+
+    /// Whether to report now. If so, the next wait begins.
+    pub fn take_turn(&mut self, now: Instant) -> bool {
+        let is_due = now - self.reported >= self.wait;
+        if is_due {
+            *self = Self { reported: now, wait: LONGEST_WAIT.min(2 * self.wait) };
+        }
+        is_due
+    }
+}
+
 pub struct Progress {
     activity: String,
     /// A pipe has none.
     total: Option<u64>,
     done: u64,
-    reported: Instant,
-    wait: Duration,
+    intervals: Intervals,
     output: Output,
 }
 
 impl Progress {
     pub fn new(activity: String, total: Option<u64>, output: Output) -> Self {
-        Self { activity, total, done: 0, reported: Instant::now(), wait: FIRST_WAIT, output }
+        Self { activity, total, done: 0, intervals: Intervals::new(Instant::now()), output }
     }
 
     pub fn advance(&mut self, bytes: usize) {
@@ -31,8 +51,7 @@ impl Progress {
 
     pub fn reach(&mut self, done: u64) {
         self.done = done;
-        if self.reported.elapsed() >= self.wait {
-            (self.reported, self.wait) = (Instant::now(), LONGEST_WAIT.min(2 * self.wait));
+        if self.intervals.take_turn(Instant::now()) {
             self.output.note(self.line());
         }
     }

@@ -8,6 +8,8 @@ mod cuda;
 mod gpu;
 mod kind;
 mod ledger;
+mod nvidia;
+mod plan_only;
 mod threads;
 mod tier;
 #[cfg(feature = "wgpu")]
@@ -20,6 +22,7 @@ use futures::future::{BoxFuture, FutureExt};
 pub use kind::DeviceKind;
 pub(crate) use kind::{Settings, open, open_best};
 pub(crate) use ledger::{Charge, Ledger};
+pub(crate) use plan_only::PlanOnly;
 pub(crate) use threads::{inside_run, is_inside_run};
 pub use tier::Offload;
 pub(crate) use tier::{Extent, HostMemory, Loader, PART_BYTES, Tier, Transfer};
@@ -30,7 +33,7 @@ pub(crate) use wgpu::check_custom_wgsl;
 
 use crate::Result;
 use crate::graph::kernel::{Kernel, Launch};
-use crate::graph::{Composites, Costs, Limits, Products};
+use crate::graph::{Card, Composites, Costs, Limits, Pace, Products, Tiers};
 
 /// Work that may have to wait for the device. In a browser, it cannot block.
 pub(crate) type Pending<'a, T> = BoxFuture<'a, Result<T>>;
@@ -107,12 +110,19 @@ pub(crate) trait Backend: Send {
 pub(crate) struct Description {
     pub kind: DeviceKind,
     pub name: String,
+    /// The card whose figures its costs come from.
+    pub card: Option<Card>,
     /// Whether a GPU is being emulated on the CPU.
     pub is_software: bool,
+    /// Whether it only stands in for its card, and refuses to run.
+    pub is_plan_only: bool,
     /// Whether its memory is apart from the host's, so that moving a value to the host saves any.
     pub has_own_memory: bool,
     pub limits: Limits,
     pub costs: Costs,
+    pub tiers: Tiers,
+    /// For a device that runs on the processor.
+    pub pace: Option<Pace>,
     pub products: Products,
     pub composites: Composites,
     pub runs_chains: bool,

@@ -20,12 +20,13 @@ pub(crate) enum Unit {
     Attention(DType),
 }
 
-/// Typical speeds of a kind of device. They are fixed so that plans are reproducible, and only
-/// their ratios matter.
+/// Typical speeds of a device. They are never measured at run time, so that plans are reproducible.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Costs {
     pub launch_seconds: f64,
-    pub matmul_flops_per_second: f64,
+    pub product_flops_per_second: ProductRates,
+    /// One for every type, because attention's kernels widen their operands to `f32`.
+    pub attention_flops_per_second: f64,
     pub pointwise_flops_per_second: f64,
     pub bytes_per_second: f64,
     /// A long reduction with fewer results than this is done in two stages, to fill the device.
@@ -34,6 +35,28 @@ pub(crate) struct Costs {
     pub parallel_rows: usize,
     /// For a device on which large launches have kernels of their own.
     pub large: Option<Large>,
+}
+
+/// A rate for each type of factor.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct ProductRates {
+    pub f32: f64,
+    pub f16: f64,
+    pub bf16: f64,
+}
+
+impl ProductRates {
+    pub const fn all(rate: f64) -> Self {
+        Self { f32: rate, f16: rate, bf16: rate }
+    }
+}
+
+/// How many times faster a processor is than its [`Costs`]. It corrects predictions, and never
+/// reaches the planner, whose choices must not depend on threads or SIMD.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Pace {
+    pub products: f64,
+    pub other: f64,
 }
 
 /// When a launch is worth a kernel that takes longer to compile, and does more in each thread.
@@ -62,7 +85,10 @@ impl Costs {
     pub fn seconds(&self, work: Work) -> f64 {
         let rate = match work.unit {
             Unit::Pointwise => self.pointwise_flops_per_second,
-            Unit::Product(_) | Unit::Attention(_) => self.matmul_flops_per_second,
+            Unit::Product(DType::F16) => self.product_flops_per_second.f16,
+            Unit::Product(DType::BF16) => self.product_flops_per_second.bf16,
+            Unit::Product(_) => self.product_flops_per_second.f32,
+            Unit::Attention(_) => self.attention_flops_per_second,
         };
         self.launch_seconds + work.flops as f64 / rate + work.bytes as f64 / self.bytes_per_second
     }
@@ -71,7 +97,8 @@ impl Costs {
     /// what it measures, for the threads that a real one wakes and the factors that it packs again.
     pub const CPU: Self = Self {
         launch_seconds: 5e-6,
-        matmul_flops_per_second: 2e11,
+        product_flops_per_second: ProductRates::all(2e11),
+        attention_flops_per_second: 2e11,
         pointwise_flops_per_second: 1e10,
         bytes_per_second: 2e10,
         parallel_results: 64,
@@ -79,14 +106,20 @@ impl Costs {
         large: None,
     };
 
-    #[cfg(any(feature = "wgpu", feature = "cuda"))]
-    pub const GPU: Self = Self {
-        launch_seconds: 1e-5,
-        matmul_flops_per_second: 5e12,
-        pointwise_flops_per_second: 5e12,
-        bytes_per_second: 5e11,
-        parallel_results: 512,
-        parallel_rows: 1 << 16,
+    /// Every GPU's `parallel_results` and `parallel_rows`, so that all stage the same sums.
+    pub const GPU_RESULTS: usize = 512;
+    pub const GPU_ROWS: usize = 1 << 16;
+
+    /// A GPU that is emulated on the processor, as `benches/costs.rs` measures lavapipe.
+    #[cfg(feature = "wgpu")]
+    pub const SOFTWARE_GPU: Self = Self {
+        launch_seconds: 5e-5,
+        product_flops_per_second: ProductRates::all(2e10),
+        attention_flops_per_second: 2e10,
+        pointwise_flops_per_second: 4e9,
+        bytes_per_second: 6e9,
+        parallel_results: Self::GPU_RESULTS,
+        parallel_rows: Self::GPU_ROWS,
         large: None,
     };
 }
@@ -99,6 +132,13 @@ pub(crate) struct TierCosts {
     pub stored_bytes_per_second: f64,
     /// Whether kernels run while a transfer is in flight.
     pub overlaps: bool,
+}
+
+/// The costs of each kind of tier, on one device.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Tiers {
+    pub host: TierCosts,
+    pub disk: TierCosts,
 }
 
 impl TierCosts {
@@ -116,6 +156,17 @@ impl TierCosts {
         stored_bytes_per_second: 5e8,
         overlaps: true,
     };
+
+    /// The costs when each part of a transfer takes this way and then `next`, in turn.
+    pub fn then(self, next: Self) -> Self {
+        let in_turn = |rate: fn(Self) -> f64| (rate(self).recip() + rate(next).recip()).recip();
+        Self {
+            latency_seconds: self.latency_seconds + next.latency_seconds,
+            fetched_bytes_per_second: in_turn(|way| way.fetched_bytes_per_second),
+            stored_bytes_per_second: in_turn(|way| way.stored_bytes_per_second),
+            overlaps: self.overlaps && next.overlaps,
+        }
+    }
 
     pub fn seconds(&self, bytes: u64, is_fetch: bool) -> f64 {
         let rate =

@@ -2,6 +2,7 @@
 //!
 //! Everything here is plain data.
 
+mod card;
 pub(crate) mod composite;
 mod costs;
 mod dtype;
@@ -11,9 +12,11 @@ mod limits;
 mod op;
 pub(crate) mod shape;
 
+pub use card::Card;
+pub(crate) use card::Peaks;
 pub(crate) use composite::{Composites, Custom, MAX_CUSTOM_RANK, Port};
 pub use composite::{CpuLaunch, KernelElement, Named, Shapes};
-pub(crate) use costs::{Costs, Large, TierCosts, Unit, Work};
+pub(crate) use costs::{Costs, Large, Pace, ProductRates, TierCosts, Tiers, Unit, Work};
 pub use dtype::{DType, Element};
 pub use hint::Hint;
 pub use limits::Limits;

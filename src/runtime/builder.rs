@@ -9,8 +9,8 @@ use super::execute::async_lock::AsyncLock;
 use super::execute::engine::Engine;
 use super::lazy::node_list::NodeList;
 use super::storage::registry::Registry;
-use crate::device::{self, Backend, DeviceKind, Ledger, Offload, Settings, Tier};
-use crate::graph::{Limits, Profile};
+use crate::device::{self, Backend, DeviceKind, Ledger, Offload, PlanOnly, Settings, Tier};
+use crate::graph::{Card, Limits, Profile};
 use crate::{Bytes, Result};
 
 /// The settings of a [`Device`].
@@ -29,7 +29,7 @@ use crate::{Bytes, Result};
 #[derive(Clone, Debug, Default)]
 #[must_use]
 pub struct DeviceBuilder {
-    kind: Option<DeviceKind>,
+    target: Target,
     budget: Option<Bytes>,
     settings: Settings,
     scrub: bool,
@@ -39,10 +39,39 @@ pub struct DeviceBuilder {
     offload_directory: Option<PathBuf>,
 }
 
+#[derive(Clone, Copy, Debug, Default)]
+enum Target {
+    #[default]
+    Best,
+    Kind(DeviceKind),
+    Card(Card),
+}
+
 impl DeviceBuilder {
     /// Uses this kind of device. The default is CUDA, else a wgpu GPU, else the CPU.
     pub fn kind(mut self, kind: DeviceKind) -> Self {
-        self.kind = Some(kind);
+        self.target = Target::Kind(kind);
+        self
+    }
+
+    /// Plans as CUDA would on this card, which need not be there, and neither need the `cuda` feature.
+    /// Whatever would run fails with [`ErrorKind::Unavailable`](crate::ErrorKind::Unavailable).
+    ///
+    /// The default budget is the card's [usable memory](Card::usable_bytes), and a host tier has no
+    /// default cap. Of this, [`kind`](Self::kind) and [`cuda`](Self::cuda), the last call counts.
+    ///
+    /// ```
+    /// use tightrope::{Device, Tensor};
+    ///
+    /// let device = Device::builder().card("h100".parse()?).open()?;
+    /// let x = Tensor::ones(&device, [16384, 16384]);
+    /// let y = x.matmul(&x);
+    /// println!("about {:.2} s", device.plan([&y])?.predicted_seconds());
+    /// assert!(y.eval().is_err());
+    /// # Ok::<(), tightrope::Error>(())
+    /// ```
+    pub fn card(mut self, card: Card) -> Self {
+        self.target = Target::Card(card);
         self
     }
 
@@ -145,9 +174,10 @@ impl DeviceBuilder {
         ) -> (Box<dyn Backend>, Option<Tier>),
     ) -> Result<Device> {
         let ledger = Ledger::new();
-        let backend = match self.kind {
-            Some(kind) => device::open(kind, &self.settings, &ledger).await?,
-            None => device::open_best(&self.settings, &ledger).await?,
+        let backend = match self.target {
+            Target::Best => device::open_best(&self.settings, &ledger).await?,
+            Target::Kind(kind) => device::open(kind, &self.settings, &ledger).await?,
+            Target::Card(card) => Box::new(PlanOnly::new(card, &self.settings)),
         };
         let description = backend.description().clone();
         ledger.set_budget(self.budget.map_or(description.free_bytes, Bytes::get));
@@ -157,7 +187,7 @@ impl DeviceBuilder {
             Offload::Auto => Offload::Disk,
             chosen => chosen,
         };
-        let tier = Tier::new(offload, self.offload_cap, self.offload_directory);
+        let tier = Tier::new(offload, self.offload_cap, self.offload_directory, &description);
         let (backend, tier) = wrap(backend, tier, &ledger);
         let shared = Shared {
             profile: Profile {

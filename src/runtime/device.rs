@@ -12,7 +12,7 @@ use super::storage::registry::Registry;
 use super::usage::recording::Log;
 use super::{DeviceBuilder, Value};
 use crate::device::{Buffer, Description, DeviceKind, Ledger, Offload, Tier};
-use crate::graph::{Limits, Profile};
+use crate::graph::{Card, Limits, Profile};
 
 /// Somewhere to keep tensors and run them, with a byte budget that it never exceeds.
 ///
@@ -126,6 +126,12 @@ impl Device {
     /// Whether this is a GPU emulated on the CPU. One is never chosen by default.
     pub fn is_software(&self) -> bool {
         self.shared.description.is_software
+    }
+
+    /// The known card that this is, or [plans for](DeviceBuilder::card). Any other GPU is planned for
+    /// with generic figures.
+    pub fn card(&self) -> Option<Card> {
+        self.shared.description.card
     }
 
     /// Where values go that do not fit the budget. It is never [`Offload::Auto`].

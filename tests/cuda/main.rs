@@ -4,6 +4,7 @@
 #[path = "../support/mod.rs"]
 mod support;
 
+mod cards;
 mod chains;
 mod faults;
 #[cfg(feature = "cli")]

@@ -22,7 +22,7 @@ const _: () = {
     cloned::<(Linear, Embedding, Conv2d, nn::Dropout, nn::MultiheadAttention, nn::Mode)>();
     cloned::<(BatchNorm, nn::GroupNorm, nn::LayerNorm, nn::RmsNorm, nn::Reversible<Linear>)>();
     cloned::<(nn::Init, nn::Lora, nn::LoraConfig, optim::Group, optim::Schedule)>();
-    cloned::<(custom::CustomOp, trace::Trace, trace::Holder)>();
+    cloned::<(custom::CustomOp, trace::Trace, trace::Holder, Card)>();
     cloned::<(models::Gpt2Config, models::LlamaConfig, models::ResNetConfig)>();
     shared::<(optim::AdamW, optim::Sgd, nn::KvCache, io::Safetensors, LeakWatch, Recording)>();
     shared::<(custom::CustomOpBuilder, models::LanguageModel, models::ResNet)>();

@@ -7,6 +7,7 @@ mod support;
 
 mod api;
 mod budget;
+mod cards;
 #[cfg(feature = "cli")]
 mod command;
 mod control;

@@ -30,7 +30,7 @@ const SHORT_TEXT_BYTES: u64 = 1 << 22;
 /// All that is known before any data or weights are read.
 pub struct Job<'a> {
     options: &'a Finetune,
-    device: Device,
+    pub device: Device,
     source: Source,
     /// The model without weights.
     outline: LanguageModel,
@@ -52,7 +52,7 @@ impl<'a> Job<'a> {
             None => ModelFiles::new(options.model.as_deref().unwrap_or(DEFAULT_MODEL))?,
         };
         let source = Source::open(files, options.base.as_deref(), output)?;
-        let device = options.device.open()?;
+        let device = options.device.open_or_plan_for(&options.card)?;
         let outline = source.model(&device, None, None, false)?;
         let settings = options
             .given

@@ -21,8 +21,9 @@ use settings::Given;
 use tightrope::Result;
 
 use crate::folder::is_same;
-use crate::options::DeviceOptions;
+use crate::options::{CardOption, DeviceOptions};
 use crate::output::Output;
+use crate::planning::PlanningReports;
 use crate::recording::TraceOptions;
 
 #[derive(Args)]
@@ -62,6 +63,9 @@ pub struct Finetune {
     dry_run: bool,
 
     #[command(flatten)]
+    card: CardOption,
+
+    #[command(flatten)]
     traces: TraceOptions,
 }
 
@@ -77,6 +81,7 @@ impl Finetune {
         let own_folder = if resumes_in_place { claim(true)? } else { None };
 
         let job = Job::new(self, output)?;
+        let _reports = PlanningReports::start(&job.device, output);
         let data = (job.has_short_text()? && !self.dry_run).then(|| job.read_data()).transpose()?;
         let weights = job.weights_at_hand()?;
         let (plan, plan_seconds) = job.plan(&job.trainee(weights.as_ref())?)?;

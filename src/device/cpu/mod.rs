@@ -13,6 +13,7 @@ mod matmul;
 mod memory;
 mod mover;
 mod narrow;
+mod pace;
 mod prefetch;
 mod strided;
 mod totals;
@@ -23,13 +24,14 @@ use std::time::Instant;
 pub(super) use memory::Allocation;
 use memory::Words;
 use mover::Mover;
+pub(super) use pace::pace;
 
 use super::{
     Backend, Batch, Buffer, Compiled, Description, DeviceKind, Ledger, Pending, Transfer, ready,
     threads,
 };
 use crate::graph::kernel::{Kernel, KernelKind};
-use crate::graph::{Composites, Costs, Limits, Products, WORD};
+use crate::graph::{Composites, Costs, Limits, Products, TierCosts, Tiers, WORD};
 
 pub(super) struct Cpu {
     description: Description,
@@ -46,10 +48,14 @@ impl Cpu {
         let description = Description {
             kind: DeviceKind::Cpu,
             name: format!("{} with {threads} threads", std::env::consts::ARCH),
+            card: None,
             is_software: false,
+            is_plan_only: false,
             has_own_memory: false,
             limits: Limits::default().min(cap),
             costs: Costs::CPU,
+            tiers: Tiers { host: TierCosts::HOST, disk: TierCosts::DISK },
+            pace: Some(pace()),
             products: Products { folds_axes: true, ..Products::default() },
             runs_chains: false,
             composites: Composites::default(),

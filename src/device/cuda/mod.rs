@@ -22,19 +22,17 @@ use stopwatch::Stopwatch;
 
 use super::gpu::chain::chain_dispatch;
 use super::gpu::dispatches;
+use super::nvidia::Nvidia;
 use super::{
-    Backend, Batch, Buffer, Compiled, Description, DeviceKind, HostMemory, Ledger, Pending,
-    Settings, Transfer, ready,
+    Backend, Batch, Buffer, Compiled, Description, HostMemory, Ledger, Pending, Settings, Transfer,
+    ready,
 };
 use crate::graph::kernel::{Chain, Kernel, KernelKind, Launch, Region};
-use crate::graph::{Composites, Costs, Limits, Products};
+use crate::graph::{Card, Peaks};
 use crate::{Error, ErrorKind, Result};
 
 /// Left free by the default budget, for the driver's own needs: code, stacks and page rounding.
 const DRIVER_RESERVE_BYTES: u64 = 256 << 20;
-
-/// The most workspace for one product, which is what NVIDIA advises for its largest GPUs.
-const WORKSPACE_BYTES: u64 = 32 << 20;
 
 pub(super) struct Cuda {
     description: Description,
@@ -69,32 +67,17 @@ impl Cuda {
             let message = format!("the driver cannot run what this NVRTC makes; install an NVRTC that is no newer than the driver ({error})");
             Error::new(ErrorKind::Unavailable, message)
         })?;
-        // A card that drives a display has a watchdog, so no kernel may run for seconds.
-        let limits = Limits { work: 1 << 38, iterations: 1 << 20, ..Limits::default() };
-        let (blas, products) = match settings.cublas && blas::is_installed() {
-            true => (
-                Library::Installed { tf32: settings.tf32 },
-                Products {
-                    equal_factors: true,
-                    workspace_bytes: WORKSPACE_BYTES,
-                    ..Products::default()
-                },
-            ),
-            false => (Library::Absent, Products::default()),
-        };
-        let description = Description {
-            products,
-            runs_chains: true,
-            composites: Composites::default(),
-            kind: DeviceKind::Cuda,
-            name: context.name()?,
-            is_software: false,
-            has_own_memory: !context.is_integrated()?,
-            limits: limits.min(settings.cap),
-            costs: Costs::GPU,
-            free_bytes: context.free_bytes()?.saturating_sub(DRIVER_RESERVE_BYTES),
-            staging_bytes: 0,
-        };
+        let has_cublas = settings.cublas && blas::is_installed();
+        let blas =
+            if has_cublas { Library::Installed { tf32: settings.tf32 } } else { Library::Absent };
+        let (name, has_own_memory) = (context.name()?, !context.is_integrated()?);
+        let card = Card::named(&name);
+        let generic = if has_own_memory { Peaks::DISCRETE } else { Peaks::INTEGRATED };
+        let peaks =
+            card.map_or(generic.of_architecture(context.architecture()?), |card| card.peaks);
+        let free_bytes = context.free_bytes()?.saturating_sub(DRIVER_RESERVE_BYTES);
+        let description =
+            Nvidia { name, card, peaks, has_own_memory, has_cublas, free_bytes }.describe(settings);
         let (copies, stopwatch) = (Copies::new(&context), Stopwatch::new(&context));
         Ok(Self { description, copies, stopwatch, blas, context, compiler, ledger })
     }

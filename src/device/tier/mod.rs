@@ -12,7 +12,7 @@ use extent::Storage;
 pub(crate) use extent::{Extent, Loader, PART_BYTES, Transfer};
 use host::Host;
 
-use super::{Backend, Ledger};
+use super::{Backend, Description, Ledger};
 use crate::graph::TierCosts;
 use crate::{Bytes, Error, ErrorKind, Result};
 
@@ -71,12 +71,19 @@ pub(crate) trait Space: Send + Sync {
 
 impl Tier {
     /// Nothing is allocated, and no file made, until something is offloaded.
-    pub fn new(kind: Offload, cap: Option<Bytes>, directory: Option<PathBuf>) -> Option<Self> {
-        let most = || if kind == Offload::Host { super::cpu::free_host_bytes() } else { u64::MAX };
+    pub fn new(
+        kind: Offload,
+        cap: Option<Bytes>,
+        directory: Option<PathBuf>,
+        device: &Description,
+    ) -> Option<Self> {
+        // A card that is only planned for is in another machine, whose RAM is not known.
+        let is_this_ram = kind == Offload::Host && !device.is_plan_only;
+        let most = || if is_this_ram { super::cpu::free_host_bytes() } else { u64::MAX };
         let cap = cap.map_or_else(most, Bytes::get);
         let (costs, medium): (_, Box<dyn Medium>) = match kind {
-            Offload::Host => (TierCosts::HOST, Box::new(Host)),
-            Offload::Disk => (TierCosts::DISK, Box::new(Disk::new(directory, cap))),
+            Offload::Host => (device.tiers.host, Box::new(Host)),
+            Offload::Disk => (device.tiers.disk, Box::new(Disk::new(directory, cap))),
             Offload::Auto | Offload::None => return None,
         };
         let ledger = Ledger::new();

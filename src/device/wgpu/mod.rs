@@ -19,12 +19,12 @@ use ring::Ring;
 use submission::{ARGUMENT_BYTES, Submission};
 use wgpu::{BufferUsages, DeviceType};
 
-use super::cpu::free_host_bytes;
+use super::cpu::{free_host_bytes, pace};
 use super::gpu::{Dialect, dispatches};
 use super::{Backend, Batch, Buffer, Compiled, Description, DeviceKind, Ledger, Pending};
 use crate::Result;
 use crate::graph::kernel::Kernel;
-use crate::graph::{Composites, Costs, Large, Limits, Products};
+use crate::graph::{Card, Composites, Costs, Large, Limits, Peaks, Products, TierCosts, Tiers};
 
 const STARTED: &str = "the runtime starts a backend before it uses it";
 
@@ -33,6 +33,15 @@ const LARGE_POINTS: u64 = 1 << 18;
 
 /// WebGPU cannot say how much memory a discrete GPU has. Nearly all have this much.
 const ASSUMED_DISCRETE_BYTES: u64 = 3 << 30;
+
+/// The host copies every part through the staging ring, and issues no launch meanwhile. That keeps
+/// the rate far below any link's.
+const THROUGH_RING: TierCosts = TierCosts {
+    latency_seconds: 1e-4,
+    fetched_bytes_per_second: 2.5e9,
+    stored_bytes_per_second: 2.5e9,
+    overlaps: false,
+};
 
 pub(super) struct Wgpu {
     description: Description,
@@ -73,16 +82,27 @@ impl Wgpu {
         // Under lowered limits, small launches take the same path.
         let large = Large { points: LARGE_POINTS.min(limits.work / 64), tile: tile.sides(), tiles };
         let dialect = wgsl(tile, gpu.device.features().contains(wgpu::Features::SUBGROUP));
+        let card = Card::named(&info.name);
+        let costs = match (card, info.device_type) {
+            (Some(card), _) => card.peaks.own_costs(),
+            (None, DeviceType::Cpu) => Costs::SOFTWARE_GPU,
+            (None, DeviceType::IntegratedGpu) => Peaks::INTEGRATED.own_costs(),
+            (None, _) => Peaks::DISCRETE.own_costs(),
+        };
         let description = Description {
             kind: DeviceKind::Wgpu,
             name: format!("{} through {}", info.name, info.backend),
+            card,
             is_software,
+            is_plan_only: false,
             has_own_memory: !matches!(
                 info.device_type,
                 DeviceType::Cpu | DeviceType::IntegratedGpu
             ),
             limits,
-            costs: Costs { large: Some(large), ..Costs::GPU },
+            costs: Costs { large: Some(large), ..costs },
+            tiers: Tiers { host: THROUGH_RING, disk: TierCosts::DISK.then(THROUGH_RING) },
+            pace: is_software.then(pace),
             products: Products::default(),
             runs_chains: false,
             composites: Composites::default(),

@@ -4,6 +4,7 @@
 
 mod account;
 mod lines;
+mod prediction;
 mod refusal;
 mod replay;
 mod tracer;
@@ -13,6 +14,7 @@ use std::sync::{Arc, OnceLock};
 
 pub(super) use account::{Account, Measurement};
 pub use lines::{Effect, Line};
+use prediction::Predictor;
 pub(super) use refusal::refusal;
 pub(super) use tracer::Tracer;
 
@@ -44,6 +46,7 @@ const LISTED_LINES: usize = 24;
 pub struct Plan {
     device: String,
     budget_bytes: u64,
+    predictor: Predictor,
     step: Arc<Traced>,
     /// The step, or the computation of its initial values if that takes more.
     peak: Arc<Traced>,
@@ -57,7 +60,13 @@ struct Traced {
 impl Plan {
     pub(super) fn new(device: &Device, account: Account) -> Self {
         let step = Arc::new(Traced { account, trace: OnceLock::new() });
-        Self { device: device.to_string(), budget_bytes: device.budget(), peak: step.clone(), step }
+        Self {
+            device: device.to_string(),
+            budget_bytes: device.budget(),
+            predictor: Predictor::of(device),
+            peak: step.clone(),
+            step,
+        }
     }
 
     /// The plan with the peak of `prologue`, if that is higher.
@@ -77,6 +86,14 @@ impl Plan {
     /// The budget that the plan was made for.
     pub fn budget_bytes(&self) -> u64 {
         self.budget_bytes
+    }
+
+    /// An estimate of how long a steady step takes, from tables of the device's speeds and never
+    /// from a timing. It leaves out planning, compiling, and bringing inputs to the device.
+    ///
+    /// It is rough: use it to compare budgets, types and [cards](crate::Card).
+    pub fn predicted_seconds(&self) -> f64 {
+        self.predictor.seconds(self)
     }
 
     /// All floating-point operations of the step, recomputation included. A multiply-add is two.
@@ -166,6 +183,7 @@ impl fmt::Display for Plan {
                     .map(Bytes::new);
             writeln!(f, "{kept} offloaded; a step moves {up} to the device and {down} from it")?;
         }
+        self.predictor.describe(self.predicted_seconds(), f)?;
         let lines = self.lines();
         if f.alternate() || (1..=LISTED_LINES).contains(&lines.len()) {
             writeln!(f, "by line:")?;

@@ -1,5 +1,6 @@
 //! The `tightrope` command, on tiny model folders.
 
+mod cards;
 mod data;
 mod download;
 mod finetune;
@@ -80,6 +81,7 @@ fn bench_reports_pytorchs_values_and_its_own_peak() {
         "bench gather-mul-sum --device cpu --budget 48MiB --dry-run --json",
     );
     assert_eq!(planned.records[0]["planned_bytes"], record["peak_bytes"]);
+    assert_eq!(planned.numbers("predicted_seconds"), [number(&record["predicted_seconds"])]);
 
     let refused = tightrope(
         &std::env::temp_dir(),

@@ -1,0 +1,56 @@
+//! What the planner is told of an NVIDIA GPU. The CUDA backend and its plan-only stand-in both take
+//! it from here, so they make the same plans.
+
+use super::{Description, DeviceKind, Settings};
+use crate::graph::{Card, Composites, Limits, Peaks, Products, TierCosts, Tiers};
+
+/// The most workspace for one product, which is what NVIDIA advises for its largest GPUs.
+const WORKSPACE_BYTES: u64 = 32 << 20;
+
+/// A copy to or from pageable memory, which the driver stages while the host waits.
+const PAGEABLE: TierCosts = TierCosts {
+    latency_seconds: 2e-5,
+    fetched_bytes_per_second: 8e9,
+    stored_bytes_per_second: 8e9,
+    overlaps: false,
+};
+
+pub(super) struct Nvidia {
+    pub name: String,
+    pub card: Option<Card>,
+    pub peaks: Peaks,
+    pub has_own_memory: bool,
+    pub has_cublas: bool,
+    /// The default budget.
+    pub free_bytes: u64,
+}
+
+impl Nvidia {
+    pub fn describe(self, settings: &Settings) -> Description {
+        // A card that drives a display has a watchdog, so no kernel may run for seconds.
+        let limits = Limits { work: 1 << 38, iterations: 1 << 20, ..Limits::default() };
+        let library =
+            Products { equal_factors: true, workspace_bytes: WORKSPACE_BYTES, folds_axes: false };
+        let (costs, products) = match self.has_cublas {
+            true => (self.peaks.cublas_costs(settings.tf32), library),
+            false => (self.peaks.own_costs(), Products::default()),
+        };
+        Description {
+            kind: DeviceKind::Cuda,
+            name: self.name,
+            card: self.card,
+            is_software: false,
+            is_plan_only: false,
+            has_own_memory: self.has_own_memory,
+            limits: limits.min(settings.cap),
+            costs,
+            tiers: Tiers { host: self.peaks.pinned_costs(), disk: TierCosts::DISK.then(PAGEABLE) },
+            pace: None,
+            products,
+            composites: Composites::default(),
+            runs_chains: true,
+            free_bytes: self.free_bytes,
+            staging_bytes: 0,
+        }
+    }
+}
