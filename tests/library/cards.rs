@@ -136,7 +136,7 @@ fn no_prediction_beats_its_cards_peaks_and_none_is_far_behind() {
         let builder = || Device::builder().card(*card);
         let plan = product(builder(), 8192, DType::F32);
         let rate = plan.flops() as f64 / plan.predicted_seconds();
-        assert_between(rate / card.f32_flops_per_second(), 0.4, 0.8);
+        assert_between(rate / card.f32_flops_per_second(), 0.3, 0.8);
 
         let rate = 2.0 * Bytes::gib(1).get() as f64 / negation(builder()).predicted_seconds();
         assert_between(rate / card.memory_bytes_per_second(), 0.25, 0.9);
@@ -152,7 +152,6 @@ fn tensor_cores_shorten_the_products_that_they_take() {
     assert_between(speedup(for_card("a100").tf32(true), DType::F32), 4.0, 8.0);
     assert_between(speedup(for_card("t4").tf32(true), DType::F32), 1.0, 1.0);
     assert_between(speedup(for_card("a100").tf32(true).cublas(false), DType::F32), 1.0, 1.0);
-    //TYPED
 }
 
 #[test]

@@ -24,7 +24,9 @@ use std::time::Instant;
 pub(super) use memory::Allocation;
 use memory::Words;
 use mover::Mover;
-pub(super) use pace::pace;
+#[cfg(feature = "wgpu")]
+pub(super) use pace::emulated_pace;
+use pace::pace;
 
 use super::{
     Backend, Batch, Buffer, Compiled, Description, DeviceKind, Ledger, Pending, Transfer, ready,

@@ -9,8 +9,8 @@ use crate::device::threads;
 use crate::graph::Pace;
 
 /// The tables were measured on two cores with AVX2.
-const MEASURED_CORES: f64 = 2.0;
-const MEASURED_LANES: f64 = 8.0;
+const MEASURED_CORES: usize = 2;
+const MEASURED_LANES: usize = 8;
 
 struct Lanes;
 
@@ -22,15 +22,25 @@ impl WithSimd for Lanes {
     }
 }
 
-pub(in crate::device) fn pace() -> Pace {
-    // Two threads of one core share its arithmetic.
+pub(super) fn pace() -> Pace {
+    pace_of(cores(), ARCH.dispatch(Lanes))
+}
+
+/// For an emulated GPU, which gains nothing from wider vectors.
+#[cfg(feature = "wgpu")]
+pub(in crate::device) fn emulated_pace() -> Pace {
+    pace_of(cores(), MEASURED_LANES)
+}
+
+/// Two threads of one core share its arithmetic.
+fn cores() -> usize {
     static CORES: LazyLock<Option<usize>> = LazyLock::new(sysinfo::System::physical_core_count);
-    let cores = threads::count().min(CORES.unwrap_or(usize::MAX)).max(1);
-    pace_of(cores, ARCH.dispatch(Lanes))
+    threads::count().min(CORES.unwrap_or(usize::MAX)).max(1)
 }
 
 fn pace_of(cores: usize, lanes: usize) -> Pace {
-    let (cores, lanes) = (cores as f64 / MEASURED_CORES, lanes as f64 / MEASURED_LANES);
+    let cores = cores as f64 / MEASURED_CORES as f64;
+    let lanes = lanes as f64 / MEASURED_LANES as f64;
     // Other work soon waits for memory, which more cores speed up less and less.
     Pace { products: cores * lanes, other: cores.min(cores.sqrt()) }
 }

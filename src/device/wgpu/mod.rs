@@ -19,7 +19,7 @@ use ring::Ring;
 use submission::{ARGUMENT_BYTES, Submission};
 use wgpu::{BufferUsages, DeviceType};
 
-use super::cpu::{free_host_bytes, pace};
+use super::cpu::{emulated_pace, free_host_bytes};
 use super::gpu::{Dialect, dispatches};
 use super::{Backend, Batch, Buffer, Compiled, Description, DeviceKind, Ledger, Pending};
 use crate::Result;
@@ -102,7 +102,7 @@ impl Wgpu {
             limits,
             costs: Costs { large: Some(large), ..costs },
             tiers: Tiers { host: THROUGH_RING, disk: TierCosts::DISK.then(THROUGH_RING) },
-            pace: is_software.then(pace),
+            pace: is_software.then(emulated_pace),
             products: Products::default(),
             runs_chains: false,
             composites: Composites::default(),
