@@ -150,6 +150,9 @@ fn tensor_cores_shorten_the_products_that_they_take() {
         plain.predicted_seconds() / product(builder, 8192, dtype).predicted_seconds()
     };
     assert_between(speedup(for_card("a100").tf32(true), DType::F32), 4.0, 8.0);
+    assert_between(speedup(for_card("a100"), DType::BF16), 5.0, 16.0);
+    assert_between(speedup(for_card("t4"), DType::F16), 3.0, 8.0);
+    assert_between(speedup(for_card("t4"), DType::BF16), 0.9, 1.1);
     assert_between(speedup(for_card("t4").tf32(true), DType::F32), 1.0, 1.0);
     assert_between(speedup(for_card("a100").tf32(true).cublas(false), DType::F32), 1.0, 1.0);
 }

@@ -33,9 +33,9 @@ fn a_dry_run_plans_for_a_card_from_a_config_a_model_or_a_saved_run() {
 #[test]
 fn the_card_and_its_options_decide_the_prediction() {
     let lab = Lab::new(GPT2);
-    let times = ["t4", "a100", "a100 --tf32"]
+    let times = ["t4", "a100", "a100 --tf32", "a100 --precision bf16"]
         .map(|card| seconds(&dry_run(&lab, &format!("bench tanh-layers --card {card}"))));
-    assert!(times[0] > times[1] && times[1] > times[2], "{times:?}");
+    assert!(times[0] > times[1] && times[1] > times[2].max(times[3]), "{times:?}");
 
     let refused = lab.run("bench entropy --card t4 --budget 400MiB --offload none --dry-run");
     refused.fails(3, "400");
