@@ -20,9 +20,11 @@ use submission::{ARGUMENT_BYTES, Submission};
 use wgpu::{BufferUsages, DeviceType};
 
 use super::cpu::{emulated_pace, free_host_bytes};
+use super::gpu::attention::WIDEST_ROW;
 use super::gpu::{Dialect, dispatches};
 use super::{Backend, Batch, Buffer, Compiled, Description, DeviceKind, Ledger, Pending};
 use crate::Result;
+use crate::graph::composite::Native;
 use crate::graph::kernel::Kernel;
 use crate::graph::{Card, Composites, Costs, Large, Limits, Peaks, Products, TierCosts, Tiers};
 
@@ -30,6 +32,10 @@ const STARTED: &str = "the runtime starts a backend before it uses it";
 
 /// A launch with this many points runs for long enough to want quads and an epilogue.
 const LARGE_POINTS: u64 = 1 << 18;
+
+/// At the widest rows, a thread loops 360 times for each 64 terms of attention, and under 500 times
+/// besides. This many keep it within the 65,535 of older lavapipes.
+const ATTENTION_TERMS: usize = 11 << 10;
 
 /// WebGPU cannot say how much memory a discrete GPU has. Nearly all have this much.
 const ASSUMED_DISCRETE_BYTES: u64 = 3 << 30;
@@ -82,6 +88,8 @@ impl Wgpu {
         // Under lowered limits, small launches take the same path.
         let large = Large { points: LARGE_POINTS.min(limits.work / 64), tile: tile.sides(), tiles };
         let dialect = wgsl(tile, gpu.device.features().contains(wgpu::Features::SUBGROUP));
+        let most_terms = limits.iterations.min(ATTENTION_TERMS);
+        let attention = Native { widest_row: WIDEST_ROW, most_terms };
         let card = Card::named(&info.name);
         let costs = match (card, info.device_type) {
             (Some(card), _) => card.peaks.own_costs(),
@@ -105,7 +113,7 @@ impl Wgpu {
             pace: is_software.then(emulated_pace),
             products: Products::default(),
             runs_chains: false,
-            composites: Composites::default(),
+            composites: Composites { attention: Some(attention) },
             free_bytes: match info.device_type {
                 DeviceType::Cpu => free_host_bytes(),
                 DeviceType::IntegratedGpu => free_host_bytes() / 2,
