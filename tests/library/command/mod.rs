@@ -8,6 +8,8 @@ mod fixtures;
 mod foreign;
 mod generate;
 mod lab;
+#[cfg(unix)]
+mod progress;
 mod saves;
 
 use std::path::Path;
