@@ -8,13 +8,13 @@ use crate::support::*;
 /// The output and its gradients, causal and with every other option if `is_elaborate`.
 pub fn passes(device: &Device, length: usize, width: usize, is_elaborate: bool) -> Step {
     let wave = |shape: &[usize], pitch: f32| {
-        Tensor::from_fn(device, shape, |at| (pitch * (at * at % 1009) as f32).sin())
+        Tensor::from_fn(device, shape, move |at| (pitch * (at * at % 1009) as f32).sin())
     };
     let [q, k, v, upstream] = [(2, 1.0), (1, 2.0), (1, 3.0), (2, 4.0)]
         .map(|(heads, pitch)| wave(&[heads, length, width], pitch));
     let mut options = Attention::new().causal(true);
     if is_elaborate {
-        let ids = Tensor::from_fn(device, [length], |at| i32::from(at > length / 2));
+        let ids = Tensor::from_fn(device, [length], move |at| i32::from(at > length / 2));
         options = options.documents(&ids).mask(&wave(&[length, length], 5.0)).dropout(0.25);
     }
     device.set_seed(0);
