@@ -5,6 +5,7 @@
 mod support;
 
 mod attention;
+mod cards;
 mod chains;
 mod faults;
 #[cfg(feature = "cli")]

@@ -15,6 +15,7 @@ mod matmul;
 mod memory;
 mod mover;
 mod narrow;
+mod pace;
 mod prefetch;
 mod strided;
 mod totals;
@@ -25,13 +26,16 @@ use std::time::Instant;
 pub(super) use memory::Allocation;
 use memory::Words;
 use mover::Mover;
+#[cfg(feature = "wgpu")]
+pub(super) use pace::emulated_pace;
+use pace::pace;
 
 use super::{
     Backend, Batch, Buffer, Compiled, Description, DeviceKind, Ledger, Pending, Transfer, ready,
     threads,
 };
 use crate::graph::kernel::{Kernel, KernelKind};
-use crate::graph::{Composites, Costs, Limits, Products, WORD};
+use crate::graph::{Composites, Costs, Limits, Products, TierCosts, Tiers, WORD};
 
 pub(super) struct Cpu {
     description: Description,
@@ -48,10 +52,14 @@ impl Cpu {
         let description = Description {
             kind: DeviceKind::Cpu,
             name: format!("{} with {threads} threads", std::env::consts::ARCH),
+            card: None,
             is_software: false,
+            is_plan_only: false,
             has_own_memory: false,
             limits: Limits::default().min(cap),
             costs: Costs::CPU,
+            tiers: Tiers { host: TierCosts::HOST, disk: TierCosts::DISK },
+            pace: Some(pace()),
             products: Products { folds_axes: true, ..Products::default() },
             runs_chains: false,
             composites: Composites { attention: Some(attention::NATIVE) },
