@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
 
-use super::transfers::{self, Clock};
+use super::transfers;
 use crate::graph::kernel::{
     Addressing, Body, Bounds, CustomLaunch, Instruction, Kernel, KernelKind, Launch, Operand,
     Region,
@@ -17,7 +17,7 @@ use crate::plan::lower::{Access, Operation, OperationId, Part};
 use crate::plan::tile::{Cell, Effect, PieceId, Tiling};
 use crate::plan::{Block, Command, Plan, Storage, intern};
 
-/// Adds the kernels, the operations and the time to `plan`.
+/// Adds the kernels and the counts of operations to `plan`.
 pub(super) fn emit_commands(plan: &mut Plan, layout: &Layout, profile: &Profile) -> Block {
     let timeline = &layout.timeline;
     let mut dead_before = vec![Vec::new(); timeline.runs.len() + 1];
@@ -32,21 +32,19 @@ pub(super) fn emit_commands(plan: &mut Plan, layout: &Layout, profile: &Profile)
         kernels: FxHashMap::default(),
         latest_kernels: vec![None; layout.program.operations.len()],
         large: profile.costs.large,
-        clock: Clock::default(),
         checked: false,
     };
     let [stores, fetches] = [false, true].map(|is_fetch| transfers::commands(layout, is_fetch));
     // Between two runs, stores begin and end before fetches do, which may take their memory.
     for (position, dead) in dead_before.into_iter().enumerate() {
-        emitter.transfer(&stores[position], profile);
+        emitter.block.commands.extend(&stores[position]);
         dead.into_iter().for_each(|slot| emitter.scrub(slot));
-        emitter.transfer(&fetches[position], profile);
+        emitter.block.commands.extend(&fetches[position]);
         if let Some(run) = timeline.runs.get(position) {
             emitter.run(run);
         }
     }
     emitter.check_once();
-    emitter.plan.seconds = emitter.clock.now;
     emitter.block
 }
 
@@ -59,7 +57,6 @@ struct Emitter<'a> {
     /// For each operation, the kernel of its latest tile, which nearly always serves the next.
     latest_kernels: Vec<Option<usize>>,
     large: Option<Large>,
-    clock: Clock,
     checked: bool,
 }
 
@@ -84,20 +81,12 @@ impl Emitter<'_> {
         })
     }
 
-    fn transfer(&mut self, commands: &[Command], profile: &Profile) {
-        for (&command, tier) in commands.iter().zip(profile.tier.iter().cycle()) {
-            self.clock.issue(command, &self.plan.transfers, tier);
-            self.block.commands.push(command);
-        }
-    }
-
     fn run(&mut self, run: &Run) {
         let (id, cell) = (self.tiling.operation(run.tile), self.tiling.cell(run.tile));
         let (program, written) = (&self.layout.program, self.tiling.writes(run.tile)[0]);
         let operation = &program.operations[id];
         self.plan.flops += cell.flops;
         self.plan.recomputed_flops += if run.recomputed { cell.flops } else { 0 };
-        self.clock.now += cell.seconds;
         let mut pieces: Vec<Option<PieceId>> =
             (0..cell.pieces.len()).map(|at| self.tiling.piece_at(operation, cell, at)).collect();
         let custom = operation.call.as_ref().and_then(|call| call.custom_part(&cell.ranges));

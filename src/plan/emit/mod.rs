@@ -50,6 +50,7 @@ fn tables(layout: &Layout) -> Plan {
         spill_bytes: layout.spills.bytes,
         tier_bytes: layout.tier_bytes(),
         wanted_tier_bytes: layout.wanted_tier_bytes,
+        seconds: layout.seconds,
         checks: program.check_reasons.clone(),
         unconstrained: layout.unconstrained,
         values: program.values.clone(),

@@ -1,6 +1,5 @@
 //! The moves between the arena and the offload tier: where each goes, and when.
 
-use crate::graph::TierCosts;
 use crate::graph::kernel::Region;
 use crate::plan::Command;
 use crate::plan::executable::Transfer;
@@ -28,33 +27,4 @@ pub(super) fn commands(layout: &Layout, is_fetch: bool) -> Vec<Vec<Command>> {
     moves().for_each(|(id, each)| commands[each.starts].push(Command::Start(id)));
     moves().for_each(|(id, each)| commands[each.ends].push(Command::Wait(id)));
     commands
-}
-
-/// The time of a step by the table of costs, as its commands are issued.
-#[derive(Default)]
-pub(super) struct Clock {
-    pub now: f64,
-    /// When the stores so far will be done, and the fetches.
-    idle_at: [f64; 2],
-    /// When each transfer that has started will be done.
-    done_at: Vec<f64>,
-}
-
-impl Clock {
-    pub fn issue(&mut self, command: Command, transfers: &[Transfer], tier: &TierCosts) {
-        match command {
-            Command::Start(id) => {
-                let Transfer { is_fetch, region, .. } = transfers[id];
-                let idle_at = &mut self.idle_at[usize::from(is_fetch)];
-                *idle_at = idle_at.max(self.now) + tier.seconds(region.bytes, is_fetch);
-                self.done_at.resize(transfers.len(), 0.0);
-                self.done_at[id] = *idle_at;
-                if !tier.overlaps {
-                    self.now = *idle_at;
-                }
-            }
-            Command::Wait(id) => self.now = self.now.max(self.done_at[id]),
-            Command::Launch(_) | Command::Check => {}
-        }
-    }
 }

@@ -7,7 +7,7 @@ use super::assign::assign;
 use super::effort::Effort;
 use super::evict::{Bounds, Stop, evict};
 use super::layout::{Layout, Spills};
-use super::overlap::overlap;
+use super::overlap::{overlap, overlapped_seconds};
 use super::residency::streamed_bytes;
 use super::timeline::Timeline;
 use crate::graph::{Profile, TierCosts, WORD};
@@ -18,6 +18,9 @@ use crate::plan::tile::Liveness;
 /// How often the live bytes are lowered to make up for gaps between slots.
 const ASSIGNMENT_ATTEMPTS: u64 = 8;
 
+/// A factor on a step's time.
+const NEXT_TO_NO_TIME: f64 = 1.005;
+
 /// The offload tier, and how much of it a layout may take.
 #[derive(Clone, Copy)]
 pub(super) struct Tier {
@@ -26,10 +29,13 @@ pub(super) struct Tier {
 }
 
 /// A tiling in order.
+#[derive(Clone)]
 pub(super) struct Candidate<'a> {
     pub program: Rc<Program>,
     pub liveness: Rc<Liveness>,
     pub tier: Option<Tier>,
+    /// The size of the largest piece.
+    pub piece_bytes: u64,
     /// The time of the transfers that no amount of room would save.
     pub streaming_seconds: f64,
     pub profile: &'a Profile,
@@ -57,34 +63,31 @@ impl Candidate<'_> {
         self.finish(self.walk(arena_bytes - headroom, to_beat)?, arena_bytes, headroom, to_beat)
     }
 
+    /// Gives up a part of a tight layout's arena, if that part buys next to no time.
+    pub fn trim(&self, layout: Layout) -> Layout {
+        let less = layout.arena.bytes() - layout.arena.bytes() / 16;
+        let trimmed = self.fastest(less, NEXT_TO_NO_TIME * layout.timeline.seconds).ok();
+        trimmed
+            .filter(|trimmed| trimmed.seconds <= NEXT_TO_NO_TIME * layout.seconds)
+            .unwrap_or(layout)
+    }
+
     /// A layout that takes at most `arena_bytes`, keeps to the tier's cap and beats `to_beat`.
-    pub fn fastest(
-        mut self,
-        arena_bytes: u64,
-        piece_bytes: u64,
-        to_beat: f64,
-    ) -> Result<Layout, Stop> {
-        let layout = self.fit_with_headroom(arena_bytes, piece_bytes, to_beat)?;
-        match &mut self.tier {
-            // The gaps between its spills were wider than was allowed for, so it does without any.
-            Some(tier) if layout.tier_bytes() > tier.bytes => {
-                tier.bytes = streamed_bytes(&self.program)
-            }
-            _ => return Ok(layout),
-        }
-        self.fit_with_headroom(arena_bytes, piece_bytes, to_beat)
+    pub fn fastest(&self, arena_bytes: u64, to_beat: f64) -> Result<Layout, Stop> {
+        let layout = self.fit_with_headroom(arena_bytes, to_beat)?;
+        let Some(tier) = self.tier.filter(|tier| layout.tier_bytes() > tier.bytes) else {
+            return Ok(layout);
+        };
+        // The gaps between its spills were wider than was allowed for, so it does without any.
+        let tier = Some(Tier { bytes: streamed_bytes(&self.program), ..tier });
+        Self { tier, ..self.clone() }.fit_with_headroom(arena_bytes, to_beat)
     }
 
     /// A full arena has no room to fetch ahead, so some is set aside if that costs little.
-    fn fit_with_headroom(
-        &self,
-        arena_bytes: u64,
-        piece_bytes: u64,
-        to_beat: f64,
-    ) -> Result<Layout, Stop> {
+    fn fit_with_headroom(&self, arena_bytes: u64, to_beat: f64) -> Result<Layout, Stop> {
         let full = self.walk(arena_bytes, to_beat)?;
         if full.constrained && !full.moves.is_empty() {
-            let (headroom, nearly) = (piece_bytes.min(arena_bytes / 8), 1.03 * full.seconds);
+            let (headroom, nearly) = (self.piece_bytes.min(arena_bytes / 8), 1.03 * full.seconds);
             if let Ok(roomy) = self.fit(arena_bytes, headroom, nearly.min(to_beat)) {
                 return Ok(roomy);
             }
@@ -97,7 +100,7 @@ impl Candidate<'_> {
     pub fn smallest(&self, limits: RangeInclusive<u64>, precision: u64) -> Option<Layout> {
         let (mut least, most) = limits.into_inner();
         let mut best = self.walk(most, f64::INFINITY).ok()?;
-        while best.peak.saturating_sub(least) > precision.max(best.peak / 16) + WORD
+        while best.peak.saturating_sub(least) > precision.max(best.peak / 32) + WORD
             && !self.effort.is_exhausted()
         {
             let probe = least.midpoint(best.peak);
@@ -107,7 +110,12 @@ impl Candidate<'_> {
             }
         }
         let peak = best.peak;
-        Some(self.lay_out(best, peak))
+        let layout = self.lay_out(best, peak);
+        // The tightest timeline may have wider gaps than one that is a little looser.
+        let halfway = peak.midpoint(layout.arena.bytes());
+        let is_worthwhile = halfway > peak + precision.max(peak / 64);
+        let looser = is_worthwhile.then(|| self.fit(halfway, 0, f64::INFINITY));
+        looser.and_then(Result::ok).or(Some(layout))
     }
 
     /// Lays a timeline out. If its gaps overflow the arena, it is made again in less.
@@ -147,7 +155,11 @@ impl Candidate<'_> {
         self.effort.spend(4 * timeline.slots.len());
         let arena = assign(&timeline.slots, self.profile.limits.buffer_bytes);
         self.observer.after("assign", &arena);
+        let overlapping = self.tier.map(|tier| tier.costs).filter(|costs| costs.overlaps);
+        let overlapped =
+            overlapping.map(|costs| overlapped_seconds(&timeline, &liveness.tiling, &costs));
         Layout {
+            seconds: overlapped.unwrap_or(timeline.seconds),
             spills: Spills::new(program, liveness, &timeline),
             program: program.clone(),
             liveness: liveness.clone(),

@@ -17,6 +17,8 @@ pub(in crate::plan) struct Layout {
     pub timeline: Timeline,
     pub arena: Assignment,
     pub spills: Spills,
+    /// With transfers hidden behind kernels where they can be.
+    pub seconds: f64,
     /// Whether more memory would have changed nothing.
     pub unconstrained: bool,
     /// If it does without the tier because of the cap, what it would have taken there.

@@ -96,3 +96,31 @@ impl Stretcher<'_> {
         }
     }
 }
+
+/// How long a timeline takes if each direction has one transfer in flight at a time, and kernels
+/// wait only where they have to.
+pub(super) fn overlapped_seconds(timeline: &Timeline, tiling: &Tiling, tier: &TierCosts) -> f64 {
+    let moves = &timeline.moves;
+    // In the order of their commands: before each run, stores begin and end, and then fetches do.
+    let events = moves.iter().enumerate().flat_map(|(id, each)| {
+        [(each.starts, each.is_fetch, false, id), (each.ends, each.is_fetch, true, id)]
+    });
+    let mut events = Vec::from_iter(events);
+    events.sort_unstable();
+    let mut events = events.into_iter().peekable();
+    let (mut now, mut idle_at, mut done_at) = (0f64, [0f64; 2], vec![0.0; moves.len()]);
+    for position in 0..=timeline.runs.len() {
+        while let Some((_, is_fetch, is_wait, id)) = events.next_if(|event| event.0 == position) {
+            if is_wait {
+                now = now.max(done_at[id]);
+            } else {
+                let idle_at = &mut idle_at[usize::from(is_fetch)];
+                *idle_at =
+                    idle_at.max(now) + tier.seconds(timeline.slots[moves[id].slot].bytes, is_fetch);
+                done_at[id] = *idle_at;
+            }
+        }
+        now += timeline.runs.get(position).map_or(0.0, |run| tiling.cell(run.tile).seconds);
+    }
+    now
+}

@@ -30,6 +30,7 @@ impl Goal {
         self.best.as_ref().is_some_and(|best| best.unconstrained)
     }
 
+    /// With transfers counted in full, which a walk can add up as it goes.
     fn to_beat(&self) -> f64 {
         self.best.as_ref().map_or(f64::INFINITY, |best| best.timeline.seconds)
     }
@@ -102,6 +103,7 @@ impl<'a> Search<'a> {
             program: program.clone(),
             liveness: Rc::new(Liveness::new(program, tiling, schedule)),
             tier,
+            piece_bytes: outline.largest_piece as u64 * WORD,
             streaming_seconds: tier
                 .map_or(0.0, |tier| outline.streaming_seconds(program, &tier.costs)),
             profile,
@@ -125,6 +127,7 @@ impl<'a> Search<'a> {
         let coarsest = self.coarsest(program)?;
         let (coarsest_tiles, mut next) = (coarsest.tiles, Some(coarsest));
         let (mut fruitless, mut furthest, mut is_coarsest) = (0, 0.0, true);
+        let mut tight = None;
         while let Some(outline) = next {
             let streaming =
                 goal.tier.map_or(0.0, |tier| outline.streaming_seconds(program, &tier.costs));
@@ -136,16 +139,19 @@ impl<'a> Search<'a> {
             let can_stream = 4 * piece_bytes <= arena || outline.largest_piece <= MIN_PIECE_LEN;
             if outline.working_set <= arena && (streaming == 0.0 || can_stream) {
                 let candidate = self.candidate(program, &outline, goal.tier, effort);
-                match candidate.fastest(arena, piece_bytes, goal.to_beat()) {
-                    Ok(layout) => {
+                match candidate.fastest(arena, goal.to_beat()) {
+                    Ok(layout)
+                        if goal.best.as_ref().is_none_or(|best| layout.seconds < best.seconds) =>
+                    {
                         // Finer pieces only add launches to a layout that has room to spare.
                         let has_room = !layout.timeline.constrained;
                         let unconstrained = has_room && is_coarsest && streamed_bytes(program) == 0;
                         goal.best = Some(Layout { unconstrained, ..layout });
+                        tight = (!has_room).then_some(candidate);
                         (fruitless, furthest) = (if has_room { 2 } else { 0 }, 1.0);
                     }
                     Err(Stop::Beaten { progress }) if progress > furthest => furthest = progress,
-                    Err(Stop::Beaten { .. }) => fruitless += 1,
+                    Ok(_) | Err(Stop::Beaten { .. }) => fruitless += 1,
                     Err(Stop::NoRoom) => {}
                 }
             }
@@ -154,6 +160,9 @@ impl<'a> Search<'a> {
             }
             is_coarsest = false;
             next = self.finer(program, [coarsest_tiles, outline.largest_piece], arena);
+        }
+        if let Some(candidate) = tight {
+            goal.best = goal.best.take().map(|best| candidate.trim(best));
         }
         Ok(())
     }
