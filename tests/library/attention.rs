@@ -40,7 +40,7 @@ enum Layout {
     TokensFirst,
     /// Slices of one projection.
     Packed,
-    /// The tokens are stored last to first.
+    /// The tokens and the mask are stored last to first.
     Reversed,
     /// The whole batch has the same keys and values.
     SharedKeys,
@@ -108,6 +108,11 @@ fn random(device: &Device, shape: &[usize], seed: usize) -> Tensor {
 }
 
 impl Case {
+    /// A cast that had yet to run would be an operand of its own, and hide the layout.
+    fn stored(&self, x: Tensor) -> Tensor {
+        if self.dtype == DType::F32 { x } else { x.cast(self.dtype).eval().unwrap() }
+    }
+
     /// The queries, the keys and the values.
     fn inputs(&self, device: &Device) -> [Tensor; 3] {
         let Self { batch, heads: [heads, group], lengths, widths, .. } = *self;
@@ -116,8 +121,7 @@ impl Case {
             [batch, heads, lengths[1], widths[0]],
             [batch, heads, lengths[1], widths[1]],
         ];
-        let stored =
-            |shape: &[usize], seed| random(device, shape, seed).cast(self.dtype).eval().unwrap();
+        let stored = |shape: &[usize], seed| self.stored(random(device, shape, seed));
         let columns = shapes.map(|[_, heads, _, width]| heads * width);
         let packed = (self.layout == Layout::Packed)
             .then(|| stored(&[batch, lengths[0].max(lengths[1]), columns.iter().sum()], 0));
@@ -146,14 +150,17 @@ impl Case {
         let shape = [0, 1, 2, 3].map(|axis| if varies[axis] { scores[axis] } else { 1 });
         let is_seen =
             |at: usize| at / shape[3] % shape[2] % BLIND != BLIND - 1 && noise(3, at) > -0.5;
-        let positions = 0..shape.iter().product();
-        Some(match mask {
+        let is_reversed = self.layout == Layout::Reversed;
+        let count: usize = shape.iter().product();
+        let positions = (0..count).map(|at| if is_reversed { count - 1 - at } else { at });
+        let mask = match mask {
             Mask::Boolean => Tensor::from_vec(device, positions.map(is_seen).collect(), shape),
             Mask::Additive(hidden) => {
                 let terms = positions.map(|at| if is_seen(at) { noise(4, at) } else { hidden });
-                Tensor::from_vec(device, terms.collect(), shape).cast(self.dtype).eval().unwrap()
+                self.stored(Tensor::from_vec(device, terms.collect(), shape))
             }
-        })
+        };
+        Some(if is_reversed { (0..4).fold(mask, |mask, axis| mask.flip(axis)) } else { mask })
     }
 
     fn documents(&self, device: &Device) -> Option<Tensor> {
@@ -291,6 +298,7 @@ fn one_query_reads_a_long_cache() {
 #[test]
 fn inputs_may_be_views() {
     check_everywhere(&LAYOUTS.map(|layout| Case { layout, heads: [2, 2], ..CAUSAL }));
+    check_everywhere(&[Case { layout: Layout::Reversed, ..MASKED }]);
 }
 
 #[test]
@@ -353,6 +361,52 @@ fn a_huge_finite_mask_on_every_key_leaves_the_weights_uniform() {
 }
 
 #[test]
+fn a_hidden_key_may_hold_any_finite_number() {
+    let case = Case { lengths: [40, 70], ..CAUSAL };
+    for device in kinds().iter().map(|&kind| whole(kind)) {
+        let [q, k, v] = case.inputs(&device);
+        let is_hidden = Tensor::arange(&device, 0..70).ge(40).unsqueeze(1);
+        let results = [0.0, 1e30].map(|filling| {
+            let [k, v] = [&k, &v].map(|x| x.masked_fill(&is_hidden, filling).eval().unwrap());
+            let output = q.attention(&k, &v, Attention::new().causal(true));
+            run(&[weighted_sum(&output, 6).grad([&q, &k, &v]).unwrap(), vec![output]].concat()).0
+        });
+        assert!(results[0] == results[1], "{device}");
+    }
+}
+
+#[test]
+fn any_axis_may_be_empty() {
+    let cases = [
+        Case { batch: 0, ..CAUSAL },
+        Case { lengths: [0, 5], ..CAUSAL },
+        Case { lengths: [5, 0], ..CAUSAL },
+        Case { widths: [0, 3], lengths: [5, 5], ..CAUSAL },
+        Case { widths: [3, 0], lengths: [5, 5], ..CAUSAL },
+    ];
+    let device = whole(DeviceKind::Cpu);
+    for case in cases {
+        let [got, want] = [&device, &reference()].map(|device| run(&case.results(device)).0);
+        case.compare(&got, &want, &device);
+    }
+}
+
+#[test]
+fn a_pass_that_the_device_cannot_run_is_decomposed() {
+    let count = |case: Case, bindings: usize| {
+        let mut limits = Limits::default();
+        limits.bindings = bindings;
+        let device = on(DeviceKind::Cpu).limits(limits).open().unwrap();
+        let (got, plan) = run(&case.results(&device));
+        case.compare(&got, &run(&case.results(&reference())).0, &device);
+        fused_launches(&plan)
+    };
+    assert_eq!([4, 5, 7, 8].map(|bindings| count(CAUSAL, bindings)), [0, 1, 2, 3]);
+    assert_eq!([5, 6, 8, 9].map(|bindings| count(BIASED, bindings)), [0, 1, 2, 3]);
+    assert_eq!([1024, 1025].map(|width| count(Case { widths: [width, 2], ..CAUSAL }, 8)), [3, 0]);
+}
+
+#[test]
 fn the_gradients_have_gradients() {
     let case = Case { lengths: [19, 23], heads: [1, 2], ..BIASED };
     let second = |device: &Device| {
@@ -381,6 +435,7 @@ fn tiles_of_heads_queries_and_keys_add_up() {
         Case { batch: 1, layout: Layout::TokensFirst, ..CAUSAL },
         Case { batch: 1, heads: [1, 1], lengths: [9, 70], ..BIASED },
         Case { batch: 1, lengths: [50, 50], ..LOCAL },
+        Case { batch: 1, heads: [1, 2], lengths: [70, 70], dtype: DType::BF16, ..CAUSAL },
     ];
     for device in kinds().iter().map(|&kind| tiled(kind)) {
         for case in cases {
