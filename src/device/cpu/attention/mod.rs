@@ -9,6 +9,7 @@ mod block;
 mod forward;
 mod gradient;
 mod head;
+mod lone;
 mod mask;
 mod panel;
 mod product;
@@ -49,6 +50,9 @@ const TASK_ROWS: usize = 256;
 /// Tasks differ in length, so each thread should have several.
 const TASKS_PER_THREAD: usize = 4;
 
+/// Queries go [one at a time](lone) if they would fill no more than a register divided by this.
+const LONE_SHARE: usize = 4;
+
 /// # Safety
 /// The launch must have passed the verifier, and nothing else may use its bindings meanwhile.
 pub(super) unsafe fn run(
@@ -81,17 +85,23 @@ impl WithSimd for Job<'_> {
 
     fn with_simd<S: Simd>(self, simd: S) {
         // Two registers use each broadcast twice, unless there are too few rows, as in generation.
-        let is_narrow = Side::of(self.attention.pass)[0].rows(self.launch) <= S::F32_LANES;
-        match (self.attention.pass, is_narrow) {
-            (Pass::Forward, true) => self.share_out::<S, 1, Forward<S, 1>>(simd),
-            (Pass::Forward, false) => self.share_out::<S, 2, Forward<S, 2>>(simd),
-            _ => self.share_out::<S, 2, Gradient<S, 2>>(simd),
+        let rows = Side::of(self.attention.pass)[0].rows(self.launch);
+        match self.attention.pass {
+            Pass::Forward if rows <= S::F32_LANES / LONE_SHARE => {
+                self.share_out::<_, 1, Forward<_, 1>>(simd, pulp::Scalar);
+            }
+            Pass::Forward if rows <= S::F32_LANES => {
+                self.share_out::<S, 1, Forward<S, 1>>(simd, simd)
+            }
+            Pass::Forward => self.share_out::<S, 2, Forward<S, 2>>(simd, simd),
+            _ => self.share_out::<S, 2, Gradient<S, 2>>(simd, simd),
         }
     }
 }
 
 impl Job<'_> {
-    fn share_out<S: Simd, const N: usize, P: Sums<S, N>>(&self, simd: S) {
+    /// A panel has `N` registers of `simd`, and plain loops are compiled for the `processor`.
+    fn share_out<S: Simd, const N: usize, P: Sums<S, N>>(&self, processor: impl Simd, simd: S) {
         let &Self { attention, kernel, launch, bindings, scalars, threads } = self;
         let sides = Side::of(attention.pass);
         let [rows, terms] = sides.map(|side| side.rows(launch));
@@ -109,7 +119,7 @@ impl Job<'_> {
                 let (number, n) = (task / per_head, task % per_head);
                 let first = height * if sides[0] == Side::Queries { per_head - 1 - n } else { n };
                 vectorised(
-                    simd,
+                    processor,
                     #[inline(always)]
                     // SAFETY: the verifier has shown that every row lies inside its binding, and
                     // that the results overlap nothing. Tasks write disjoint rows of them.

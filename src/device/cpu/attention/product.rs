@@ -8,6 +8,7 @@ use std::ops::Range;
 
 use pulp::Simd;
 
+use super::lone;
 use super::vector::{Vector, vectorised};
 
 #[derive(Clone, Copy)]
@@ -53,6 +54,13 @@ pub(super) fn multiply<S: Simd, const N: usize>(
     store: &Store<S, N>,
 ) {
     assert!(left.is_inside() && left.shape == [results.len(), right.len()]);
+    if Vector::<S, N>::LANES == 1 {
+        let shares = match store {
+            Store::Scaled(scale) => [0.0, *scale],
+            Store::Onto(factor) => [factor.lanes()[0], 1.0],
+        };
+        return lone::multiply(Vector::flatten(results), left, Vector::all_lanes(right), shares);
+    }
     vectorised(
         simd,
         #[inline(always)]

@@ -61,6 +61,14 @@ impl<S: Simd, const N: usize> Vector<S, N> {
         // SAFETY: by its size, a vector holds nothing but its lanes, and they may have any bits.
         unsafe { std::slice::from_raw_parts_mut(vectors.as_mut_ptr().cast(), len) }
     }
+
+    /// [`flatten`](Self::flatten), for reading.
+    #[inline(always)]
+    pub fn all_lanes(vectors: &[Self]) -> &[f32] {
+        const { assert!(size_of::<Self>() == Self::LANES * size_of::<f32>()) };
+        // SAFETY: by its size, a vector holds nothing but its lanes.
+        unsafe { std::slice::from_raw_parts(vectors.as_ptr().cast(), vectors.len() * Self::LANES) }
+    }
 }
 
 /// Runs `work` with the instructions of `simd`. Given straight to [`Simd::vectorize`], a closure would

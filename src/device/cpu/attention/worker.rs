@@ -60,7 +60,7 @@ impl<S: Simd, const N: usize, P: Sums<S, N>> Worker<S, N, P> {
             if !bounds.may_meet(head, theirs, terms.clone()) {
                 continue;
             }
-            let block = &self.block.load(head, theirs, terms, count > 1);
+            let block = &self.block.load(head, theirs, terms, count > 1 && Self::LANES > 1);
             for (sums, lanes) in &mut *panels {
                 let rows = lanes.trim(head, block.places);
                 let words = Vector::flatten(&mut self.mask);
