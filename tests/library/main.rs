@@ -8,6 +8,7 @@ mod support;
 mod api;
 mod attention;
 mod budget;
+mod cards;
 #[cfg(feature = "cli")]
 mod command;
 mod control;

@@ -19,14 +19,14 @@ use ring::Ring;
 use submission::{ARGUMENT_BYTES, Submission};
 use wgpu::{BufferUsages, DeviceType};
 
-use super::cpu::free_host_bytes;
+use super::cpu::{emulated_pace, free_host_bytes};
 use super::gpu::attention::WIDEST_ROW;
 use super::gpu::{Dialect, dispatches};
 use super::{Backend, Batch, Buffer, Compiled, Description, DeviceKind, Ledger, Pending};
 use crate::Result;
 use crate::graph::composite::Native;
 use crate::graph::kernel::Kernel;
-use crate::graph::{Composites, Costs, Large, Limits, Products};
+use crate::graph::{Card, Composites, Costs, Large, Limits, Peaks, Products, TierCosts, Tiers};
 
 const STARTED: &str = "the runtime starts a backend before it uses it";
 
@@ -39,6 +39,15 @@ const ATTENTION_TERMS: usize = 11 << 10;
 
 /// WebGPU cannot say how much memory a discrete GPU has. Nearly all have this much.
 const ASSUMED_DISCRETE_BYTES: u64 = 3 << 30;
+
+/// The host copies every part through the staging ring, and issues no launch meanwhile. That keeps
+/// the rate far below any link's.
+const THROUGH_RING: TierCosts = TierCosts {
+    latency_seconds: 1e-4,
+    fetched_bytes_per_second: 2.5e9,
+    stored_bytes_per_second: 2.5e9,
+    overlaps: false,
+};
 
 pub(super) struct Wgpu {
     description: Description,
@@ -81,16 +90,27 @@ impl Wgpu {
         let dialect = wgsl(tile, gpu.device.features().contains(wgpu::Features::SUBGROUP));
         let most_terms = limits.iterations.min(ATTENTION_TERMS);
         let attention = Native { widest_row: WIDEST_ROW, most_terms };
+        let card = Card::named(&info.name);
+        let costs = match (card, info.device_type) {
+            (Some(card), _) => card.peaks.own_costs(),
+            (None, DeviceType::Cpu) => Costs::SOFTWARE_GPU,
+            (None, DeviceType::IntegratedGpu) => Peaks::INTEGRATED.own_costs(),
+            (None, _) => Peaks::DISCRETE.own_costs(),
+        };
         let description = Description {
             kind: DeviceKind::Wgpu,
             name: format!("{} through {}", info.name, info.backend),
+            card,
             is_software,
+            is_plan_only: false,
             has_own_memory: !matches!(
                 info.device_type,
                 DeviceType::Cpu | DeviceType::IntegratedGpu
             ),
             limits,
-            costs: Costs { large: Some(large), ..Costs::GPU },
+            costs: Costs { large: Some(large), ..costs },
+            tiers: Tiers { host: THROUGH_RING, disk: TierCosts::DISK.then(THROUGH_RING) },
+            pace: is_software.then(emulated_pace),
             products: Products::default(),
             runs_chains: false,
             composites: Composites { attention: Some(attention) },
