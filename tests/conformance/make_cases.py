@@ -186,7 +186,7 @@ def layers() -> Iterator[Sample]:
     yield "attention", [q[0, :2], k, v, floats(2, 1, 7, 9)], {"causal": False}
 
 
-def restricted_attention() -> Iterator[Sample]:
+def hidden_keys() -> Iterator[Sample]:
     def inputs(batch: int, heads: int, group: int, queries: int, keys: int) -> list[Tensor]:
         q = floats(batch, heads * group, queries, 3)
         return [q, floats(batch, heads, keys, 3), floats(batch, heads, keys, 2)]
@@ -248,7 +248,7 @@ def make_case(number: int, sample: Sample) -> Attributes:
 
 def main() -> None:
     torch.manual_seed(0)
-    groups = [pointwise, reductions, rearrangements, products, windows, layers, restricted_attention]
+    groups = [pointwise, reductions, rearrangements, products, windows, layers, hidden_keys]
     samples = [sample for group in groups for sample in group()]
     cases = (make_case(number, sample) for number, sample in enumerate(samples))
     lines = (json.dumps(case, separators=(",", ":")) + "\n" for case in cases)
