@@ -143,14 +143,14 @@ fn sequence_swaps_through_a_temporary() {
     for (target, other) in [(x, y), (y, x)] {
         let value = b.like(Op::Unary(UnaryOp::Neg), &[other]);
         b.graph.updates.push(Update { target, value });
-        let before = "
+    }
+    let before = "
         v2 = map [4] v1[1] : f32[4], updates source 0; neg
         v3 = map [4] v0[1] : f32[4], updates source 1; neg";
-        let after = "
+    let after = "
         v2 = map [4] v1[1] : f32[4]; neg
         v3 = map [4] v0[1] : f32[4], updates source 1; neg
         v4 = map [4] v2[1] : f32[4], updates source 0; copy";
-    }
     b.assert_pass(["stage", "sequence"], Limits::default(), AMPLE, [before, after]);
 }
 
