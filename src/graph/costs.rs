@@ -110,7 +110,7 @@ impl Costs {
     pub const GPU_RESULTS: usize = 512;
     pub const GPU_ROWS: usize = 1 << 16;
 
-    /// A GPU that is emulated on the processor, as `benches/costs.rs` measures lavapipe.
+    /// A GPU that is emulated on the processor, fitted to lavapipe's times in `docs/benchmarks.md`.
     #[cfg(feature = "wgpu")]
     pub const SOFTWARE_GPU: Self = Self {
         launch_seconds: 5e-5,
