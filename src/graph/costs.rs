@@ -105,23 +105,6 @@ impl Costs {
         parallel_rows: 1,
         large: None,
     };
-
-    /// Every GPU's `parallel_results` and `parallel_rows`, so that all stage the same sums.
-    pub const GPU_RESULTS: usize = 512;
-    pub const GPU_ROWS: usize = 1 << 16;
-
-    /// A GPU that is emulated on the processor, fitted to lavapipe's times in `docs/benchmarks.md`.
-    #[cfg(feature = "wgpu")]
-    pub const SOFTWARE_GPU: Self = Self {
-        launch_seconds: 5e-5,
-        product_flops_per_second: ProductRates::all(2e10),
-        attention_flops_per_second: 2e10,
-        pointwise_flops_per_second: 4e9,
-        bytes_per_second: 6e9,
-        parallel_results: Self::GPU_RESULTS,
-        parallel_rows: Self::GPU_ROWS,
-        large: None,
-    };
 }
 
 /// Typical speeds of a kind of offload tier.

@@ -103,10 +103,8 @@ fn distilgpt2_plans_into_256_mib_with_little_traffic() {
     {
         let [ample, tight] = [8192, 256].map(|mib| plan_distilgpt2(kind, mib, tier).unwrap());
         assert_eq!((ample.offloaded_bytes(), ample.uploaded_bytes()), (0, 2 * 2048 * 4));
-        // An emulated GPU computes so slowly that it does better to move a value than to recompute it.
-        let most_bytes = if on(kind).open().unwrap().is_software() { 3 << 30 } else { 2 << 30 };
         assert!(
-            tight.peak_bytes() <= 256 << 20 && tight.uploaded_bytes() <= most_bytes,
+            tight.peak_bytes() <= 256 << 20 && tight.uploaded_bytes() <= 2 << 30,
             "{kind}: {tight}"
         );
         assert!(tight.flops() as f64 <= 1.35 * ample.flops() as f64, "{kind}: {tight}");

@@ -6,13 +6,13 @@ use tightrope::{Attention, Bytes, Device, DeviceKind, ErrorKind, Limits, Offload
 
 use crate::support::*;
 
-const BLOCKS: usize = 6;
+const BLOCKS: usize = 20;
 const TOKENS: usize = 83;
 
 /// The loss of a small transformer, and the gradients of its weights.
 fn transformer(device: &Device) -> Vec<Tensor> {
     let noise = |shape: [usize; 2], seed: usize| {
-        Tensor::from_fn(device, shape, move |at| ((at * at % 1009 + 31 * seed) as f32).sin() / 4.0)
+        Tensor::from_fn(device, shape, move |at| ((at * at % 1009 + 31 * seed) as f32).sin() / 8.0)
     };
     let weights: Vec<Tensor> = (0..4 * BLOCKS).map(|seed| noise([32, 32], seed)).collect();
     let block = |x: Tensor, weights: &[Tensor]| {
@@ -33,14 +33,14 @@ fn blocks_loops_and_tiled_attention_give_the_plain_values_at_the_planned_peak() 
         let mut limits = Limits::default();
         limits.binding_bytes = 4096;
         for &kind in kinds() {
-            let device = with_room(kind, Offload::Host, 320 << 10).limits(limits).open().unwrap();
+            let device = with_room(kind, Offload::None, 1800 << 10).limits(limits).open().unwrap();
             let results = transformer(&device);
             let step = results.iter().fold(Step::new(&device), Step::output);
             eprintln!("== on {kind}");
             let plan = step.plan().unwrap();
             let got = step.run().unwrap();
             assert_eq!(device.memory().peak_bytes, plan.peak_bytes());
-            assert!(plan.recomputed_flops() + plan.downloaded_bytes() > 0, "the budget is tight");
+            assert!(plan.recomputed_flops() > 0, "the budget is tight");
             got.iter().zip(&want).for_each(|(got, want)| assert_close(&values(got), want, 1e-4));
 
             let trace = plan.trace();

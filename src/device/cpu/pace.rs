@@ -26,10 +26,13 @@ pub(super) fn pace() -> Pace {
     pace_of(cores(), ARCH.dispatch(Lanes))
 }
 
-/// For an emulated GPU, which gains nothing from wider vectors.
+/// For an emulated GPU, beside the costs of an integrated one. It gains nothing from wider vectors.
 #[cfg(feature = "wgpu")]
 pub(in crate::device) fn emulated_pace() -> Pace {
-    pace_of(cores(), MEASURED_LANES)
+    /// Fitted to lavapipe.
+    const MEASURED: Pace = Pace { products: 0.035, other: 0.06 };
+    let pace = pace_of(cores(), MEASURED_LANES);
+    Pace { products: MEASURED.products * pace.products, other: MEASURED.other * pace.other }
 }
 
 /// Two threads of one core share its arithmetic.

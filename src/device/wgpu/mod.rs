@@ -93,8 +93,8 @@ impl Wgpu {
         let card = Card::named(&info.name);
         let costs = match (card, info.device_type) {
             (Some(card), _) => card.peaks.own_costs(),
-            (None, DeviceType::Cpu) => Costs::SOFTWARE_GPU,
-            (None, DeviceType::IntegratedGpu) => Peaks::INTEGRATED.own_costs(),
+            // An emulated GPU stands in for a real one, so it gets the plans of one.
+            (None, DeviceType::IntegratedGpu | DeviceType::Cpu) => Peaks::INTEGRATED.own_costs(),
             (None, _) => Peaks::DISCRETE.own_costs(),
         };
         let description = Description {

@@ -78,8 +78,8 @@ impl Peaks {
             attention_flops_per_second: tiled,
             pointwise_flops_per_second: POINTWISE_SHARE * self.f32 as f64,
             bytes_per_second: MEMORY_SHARE * self.memory as f64,
-            parallel_results: Costs::GPU_RESULTS,
-            parallel_rows: Costs::GPU_ROWS,
+            parallel_results: 512,
+            parallel_rows: 1 << 16,
             large: None,
         }
     }

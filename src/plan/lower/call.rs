@@ -41,6 +41,17 @@ impl Call {
         }
     }
 
+    /// The share of its points that add something.
+    pub fn density(&self) -> f64 {
+        match (&self.composite, &self.signature.extents[..]) {
+            (Composite::Attention(options), &[.., queries, keys]) => {
+                options.band.pairs(&(0..queries), &(0..keys)) as f64
+                    / (queries as f64 * keys as f64)
+            }
+            _ => 1.0,
+        }
+    }
+
     /// The words that a launch works in, if it needs any.
     pub fn scratch(&self, ranges: &[Range<usize>]) -> Option<usize> {
         let part = self.custom_part(ranges)?;

@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use crate::graph::kernel::Bounds;
 use crate::graph::{DType, aligned};
 use crate::plan::lower::{Access, Operation};
 
@@ -62,6 +63,25 @@ impl Partition {
 pub(super) fn outermost(access: &Access, ranges: &[Range<usize>]) -> Option<usize> {
     let open = (0..ranges.len()).filter(|&axis| ranges[axis].len() > 1);
     open.max_by_key(|&axis| access.strides[axis].abs())
+}
+
+/// At least this many boxes are needed for each of these accesses to stay in one piece.
+pub(super) fn least_boxes(
+    extents: &[usize],
+    accesses: &[Access],
+    partitions: &[Option<&Partition>],
+) -> f64 {
+    let mut longest = extents.to_vec();
+    for (access, partition) in accesses.iter().zip(partitions) {
+        let Some(partition) = partition.filter(|_| access.bounds == Bounds::Inside) else {
+            continue;
+        };
+        let largest = (0..partition.count()).map(|n| partition.piece(n).len()).max().unwrap_or(0);
+        for (length, stride) in longest.iter_mut().zip(&access.strides).filter(|(_, s)| **s != 0) {
+            *length = largest.div_ceil(stride.unsigned_abs() as usize).clamp(1, *length);
+        }
+    }
+    extents.iter().zip(longest).map(|(&extent, longest)| extent as f64 / longest as f64).product()
 }
 
 /// The finest cuts of a value that leave each of these footprints in one piece.

@@ -5,7 +5,9 @@
 
 use std::ops::Range;
 
-use super::bisect::{Cut, MAX_POINTS, Partition, bisect, continues, outermost, points};
+use super::bisect::{
+    Cut, MAX_POINTS, Partition, bisect, continues, least_boxes, outermost, points,
+};
 use crate::graph::Limits;
 use crate::plan::lower::{Call, Operation};
 
@@ -17,6 +19,10 @@ pub(super) fn boxes(
     (limits, piece_len): (&Limits, usize),
     max_tiles: usize,
 ) -> Option<Vec<Vec<Range<usize>>>> {
+    let least = least_boxes(&operation.extents, operation.reads(), partitions);
+    if least * call.density() > max_tiles as f64 {
+        return None;
+    }
     // Such as a block of attention's scores that lies outside the band.
     let adds_nothing =
         |ranges: &[Range<usize>]| continues(operation, ranges) && call.flops(ranges) == 0;

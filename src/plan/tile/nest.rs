@@ -7,7 +7,9 @@
 
 use std::ops::Range;
 
-use super::bisect::{Cut, MAX_POINTS, Partition, bisect, continues, cuts_around, points};
+use super::bisect::{
+    Cut, MAX_POINTS, Partition, bisect, continues, cuts_around, least_boxes, points,
+};
 use super::pattern::{Cell, Effect};
 use crate::graph::kernel::{KernelKind, RESULT, WORKGROUP};
 use crate::graph::{Few, Limits};
@@ -34,6 +36,9 @@ pub(super) fn cells(
     limits: &Limits,
     max_tiles: usize,
 ) -> Option<Vec<Cell>> {
+    if least_boxes(&operation.extents, &operation.accesses, partitions) > max_tiles as f64 {
+        return None;
+    }
     let mut cells = Vec::new();
     if let (KernelKind::Scatter, Some(result)) = (operation.kind, partitions[RESULT]) {
         cells.extend((0..result.count()).map(|number| {

@@ -60,7 +60,7 @@ impl Tensor {
 
 /// The gradient of each input that the loss depends on.
 #[track_caller]
-pub(crate) fn gradients<'a>(loss: &'a Tensor, inputs: &[&Tensor]) -> Result<Vec<Option<Tensor>>> {
+pub(crate) fn gradients(loss: &Tensor, inputs: &[&Tensor]) -> Result<Vec<Option<Tensor>>> {
     let is_scalar = loss.dtype().is_float() && loss.numel() == 1;
     assert!(is_scalar, "grad: the loss must be one float, not {}{:?}", loss.dtype(), loss.shape());
     let wanted: FxHashSet<u64> = inputs.iter().map(|input| input.node.id).collect();

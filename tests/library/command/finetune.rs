@@ -252,7 +252,7 @@ fn the_largest_batches_of_the_widest_heads_are_refused_without_a_panic() {
     lab.write("wide.json", config.to_string());
     for (shape, cause) in [
         ("--batch 100 --seq 16777216", "attention scores; lower --seq"),
-        ("--batch 1 --seq 4194304", "a stored tensor may have"),
+        ("--batch 1 --seq 4194304", "kernel launches"),
         ("--batch 2147483647 --seq 1", "a stored tensor may have"),
     ] {
         lab.finetune(&format!("--dry-run --model wide.json {shape}")).fails(1, cause);
