@@ -40,7 +40,7 @@ use crate::graph::composite::Native;
 use crate::graph::composite::attention::{Attention, Pass};
 use crate::graph::kernel::{Kernel, Launch};
 
-/// At this width a thread needs 1.3 MiB, as it does for a product.
+/// At this width a thread needs 1.4 MiB, about as much as for a product.
 pub(super) const NATIVE: Native = Native { widest_row: 1024, most_terms: usize::MAX };
 
 /// The most elements in a task's rows of both widths. Its panels then stay in the second-level cache.
