@@ -18,6 +18,6 @@ pub(crate) trait Observer {
 
     /// How many visits a search may make before it settles for what it has.
     fn allowance(&self) -> u64 {
-        1 << 25
+        1 << 24
     }
 }

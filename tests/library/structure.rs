@@ -2,7 +2,9 @@
 
 use tightrope::models::{Llama, LlamaConfig};
 use tightrope::optim::AdamW;
-use tightrope::{Attention, Bytes, Device, DeviceKind, ErrorKind, Limits, Offload, Step, Tensor};
+use tightrope::{
+    Attention, Bytes, Device, DeviceKind, ErrorKind, Hint, Limits, Offload, Step, Tensor,
+};
 
 use crate::support::*;
 
@@ -88,4 +90,17 @@ fn a_long_context_plans_with_little_effort_and_few_launches() {
         assert!(plan.peak_bytes() <= budget && plan.launches() < 50_000, "{}", plan.launches());
         assert!((1..1 << 22).contains(&effort), "{effort}");
     }
+}
+
+#[test]
+fn a_mask_that_is_never_to_be_stored_is_fused_into_the_scores() {
+    let device = Device::cpu();
+    let x = Tensor::from_fn(&device, [2, 40, 8], |at| (at as f32).sin());
+    let positions = Tensor::arange(&device, 0..40) * 0.1;
+    let bias = -(positions.unsqueeze(0) - positions.unsqueeze(1)).abs();
+    let attend = |bias: &Tensor| x.attention(&x, &x, Attention::new().mask(bias));
+    assert_close(&values(&attend(&bias.hint(Hint::NeverStore))), &values(&attend(&bias)), 1e-5);
+
+    let error = device.plan([&attend(&bias).hint(Hint::NeverStore).sum(..)]).unwrap_err();
+    assert!(error.to_string().starts_with("the f32[2, 40, 8] tensor"), "{error}");
 }

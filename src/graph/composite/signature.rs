@@ -171,3 +171,39 @@ fn custom(definition: &Custom, shapes: &[&[usize]]) -> Signature {
         is_dense: true,
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The roles of the axes, and the elements of each result and each operand in memory.
+    fn described(composite: Composite, shapes: &[&[usize]]) -> (Vec<Axis>, Vec<usize>) {
+        let signature = composite.signature(shapes);
+        let lens = signature.results.iter().chain(&signature.operands).filter_map(|indexing| {
+            let Indexing::Rows { axes, width } = indexing else { return None };
+            Some(axes.iter().map(|&axis| signature.extents[axis]).product::<usize>() * width)
+        });
+        (signature.axes.clone(), lens.collect())
+    }
+
+    #[test]
+    fn composites_that_are_always_decomposed_still_describe_their_axes() {
+        use Axis::{Parallel, Reduced, Whole};
+        let norm = Composite::Norm { axes: [1, 2][..].into(), centers: true };
+        assert_eq!(
+            described(norm, &[&[2, 3, 5], &[]]),
+            (vec![Parallel, Whole, Whole], vec![30, 30])
+        );
+        let softmax = Composite::Softmax { axis: 0 };
+        assert_eq!(described(softmax, &[&[2, 3]]), (vec![Whole, Parallel], vec![6, 6]));
+        let loss = Composite::CrossEntropy { axis: 1 };
+        assert_eq!(described(loss, &[&[2, 7], &[2, 1]]), (vec![Parallel, Whole], vec![2, 14, 2]));
+
+        let window = Window { size: 3, stride: 1, dilation: 2, padding: 2, count: 10 };
+        let sliding = Axis::Sliding { stride: 1, padding: 2, span: 5 };
+        assert_eq!(
+            described(Composite::Convolution(vec![window]), &[&[2, 6, 10], &[4, 3, 3]]),
+            (vec![Parallel, Parallel, Parallel, Reduced, sliding], vec![80, 120, 36])
+        );
+    }
+}

@@ -152,7 +152,7 @@ impl Candidate<'_> {
             overlap(&mut timeline, &liveness.tiling, &tier.costs, room);
             self.observer.after("overlap", &timeline.printed(&liveness.tiling));
         }
-        self.effort.spend(4 * timeline.slots.len());
+        self.effort.spend(4 * (timeline.slots.len() + timeline.moves.len()));
         let arena = assign(&timeline.slots, self.profile.limits.buffer_bytes);
         self.observer.after("assign", &arena);
         let overlapping = self.tier.map(|tier| tier.costs).filter(|costs| costs.overlaps);

@@ -7,6 +7,7 @@ mod assign;
 mod candidate;
 mod effort;
 mod evict;
+mod ladder;
 mod layout;
 mod overlap;
 mod residency;
@@ -92,7 +93,7 @@ impl Fitter<'_> {
         Ok(())
     }
 
-    /// The smallest layout, which nothing in the search for the fastest has any bearing on.
+    /// The smallest layout, which does not depend on the room.
     fn smallest(mut self, tier: Option<Tier>, observer: &dyn Observer) -> Result<Layout> {
         let (resident, limits) = (self.by_rows.program.clone(), &self.profile.limits);
         let precision = resident_bytes(&resident, limits) / 256;
@@ -110,13 +111,17 @@ impl Fitter<'_> {
             }
         }
         let layout = smallest(&resident, None)?;
-        // A refusal says how large a tier would serve this budget.
         if layout.bytes(limits) > self.room {
-            let mut uncapped = Goal { tier: Some(Tier { bytes: u64::MAX, ..tier }), best: None };
-            self.try_resident(&mut uncapped)?;
-            self.try_streaming(&mut uncapped)?;
-            wanted = uncapped.best.map_or(wanted, |best| best.tier_bytes());
+            wanted = self.tier_bytes_without_cap(tier)?.unwrap_or(wanted);
         }
         Ok(Layout { wanted_tier_bytes: Some(wanted), ..layout })
+    }
+
+    /// How large a tier would serve this room, for a refusal to say.
+    fn tier_bytes_without_cap(&mut self, tier: Tier) -> Result<Option<u64>> {
+        let mut goal = Goal { tier: Some(Tier { bytes: u64::MAX, ..tier }), best: None };
+        self.try_resident(&mut goal)?;
+        self.try_streaming(&mut goal)?;
+        Ok(goal.best.map(|best| best.tier_bytes()))
     }
 }

@@ -3,8 +3,8 @@
 //! Nodes keep their numbers, by which reports find their source lines. What was not chosen is left
 //! without users.
 
-use crate::graph::composite::Indexing;
-use crate::graph::{Call, Composite, Graph, Node, NodeId, Op, Profile};
+use crate::graph::composite::{Axis, Indexing};
+use crate::graph::{Call, Composite, Graph, Hint, Node, NodeId, Op, Profile};
 
 pub(in crate::plan) fn legalize(graph: &Graph, profile: &Profile) -> Graph {
     let mut legal = graph.clone();
@@ -40,6 +40,9 @@ fn has_kernel(graph: &Graph, call: &Call, operands: &[NodeId], profile: &Profile
     else {
         return false;
     };
+    if operands.iter().any(|&operand| must_be_fused(graph, operand)) {
+        return false;
+    }
     let operands = || operands.iter().map(|&operand| &graph.nodes[operand]);
     let signature = call.composite.signature(&Vec::from_iter(operands().map(|node| &*node.shape)));
     let widest = native.widest_row.min(profile.limits.binding_elements());
@@ -47,7 +50,21 @@ fn has_kernel(graph: &Graph, call: &Call, operands: &[NodeId], profile: &Profile
         Indexing::Scalar => node.op.is_fill(),
         Indexing::Rows { .. } => node.len() > 0,
     };
-    operands().zip(&signature.operands).all(suits)
+    // The tiler may cut any axis, and gives no tile a halo.
+    signature.axes.iter().all(|axis| matches!(axis, Axis::Parallel | Axis::Reduced))
+        && operands().zip(&signature.operands).all(suits)
         && signature.widths().all(|width| width <= widest)
         && signature.widths().count() <= profile.limits.bindings
+}
+
+/// Whether a hint keeps an operand out of memory, where a kernel would have to read it.
+fn must_be_fused(graph: &Graph, operand: NodeId) -> bool {
+    let beneath = |&id: &NodeId| {
+        let node = &graph.nodes[id];
+        node.inputs.first().copied().filter(|_| !node.op.computes())
+    };
+    std::iter::successors(Some(operand), beneath).any(|id| {
+        let found = graph.hints.binary_search_by_key(&id, |&(node, _)| node);
+        found.is_ok_and(|at| graph.hints[at].1 == Hint::NeverStore)
+    })
 }

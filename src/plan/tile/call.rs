@@ -16,7 +16,8 @@ pub(super) fn boxes(
     operation: &Operation,
     call: &Call,
     partitions: &[Option<&Partition>],
-    (limits, piece_len): (&Limits, usize),
+    limits: &Limits,
+    piece_len: usize,
     max_tiles: usize,
 ) -> Option<Vec<Vec<Range<usize>>>> {
     let least = least_boxes(&operation.extents, operation.reads(), partitions);
@@ -31,14 +32,15 @@ pub(super) fn boxes(
             let mut operands = operation.reads().iter().zip(partitions);
             operands.find_map(|(access, partition)| (*partition)?.straddle(access, ranges))
         };
-        // A dense result has a piece for each tile anyway, so the operands' cuts go first.
-        let aligned = || straddle().filter(|_| call.signature.is_dense);
-        (!adds_nothing(ranges))
-            .then(|| {
-                (aligned().or_else(|| too_wide(operation, ranges, piece_len)).or_else(straddle))
-                    .or_else(|| over_limit(call, ranges, limits, piece_len))
-            })
-            .flatten()
+        if adds_nothing(ranges) {
+            return None;
+        }
+        // A dense result has a piece for each tile anyway, so there the operands' cuts go first.
+        let first = if call.signature.is_dense { straddle() } else { None };
+        first
+            .or_else(|| too_wide(operation, ranges, piece_len))
+            .or_else(straddle)
+            .or_else(|| over_limit(call, ranges, limits, piece_len))
     };
     let boxes = bisect(operation, cut).filter(|ranges| !adds_nothing(ranges));
     Some(Vec::from_iter(boxes.take(max_tiles + 1))).filter(|boxes| boxes.len() <= max_tiles)

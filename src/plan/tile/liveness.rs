@@ -4,7 +4,7 @@ use super::{PieceId, Schedule, TileId, Tiling};
 use crate::graph::Few;
 use crate::plan::lower::{Program, overwritten_values};
 
-#[derive(Clone)]
+#[derive(Clone, Default)]
 pub(in crate::plan) struct Recipe {
     /// The tiles that write the piece, in order.
     pub tiles: Few<TileId>,
@@ -31,8 +31,7 @@ pub(in crate::plan) struct Liveness {
 
 impl Liveness {
     pub fn new(program: &Program, tiling: Tiling, schedule: Schedule) -> Self {
-        let (tiles, inputs, uses) = Default::default();
-        let blank = Recipe { tiles, inputs, seconds: 0.0, expires: usize::MAX, uses };
+        let blank = Recipe { expires: usize::MAX, ..Recipe::default() };
         let mut recipes = vec![blank; tiling.pieces.len()];
 
         let overwritten = overwritten_values(program);

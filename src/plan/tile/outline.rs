@@ -16,6 +16,7 @@ use crate::plan::lower::{Operation, Program};
 const TRANSIENT_PIECE: usize = 1 << 21;
 
 /// A tiling, at a cost that follows the number of operations rather than of tiles.
+#[derive(Default)]
 pub(in crate::plan) struct Outline {
     /// One for each value.
     pub(super) partitions: Vec<Option<Rc<Partition>>>,
@@ -100,9 +101,7 @@ impl<'a> Tiler<'a> {
             };
             partitions.push(cuts.map(|cuts| self.partition(cuts, value.dtype)));
         }
-        let (patterns, tiles, seconds, working_set, largest_piece) = Default::default();
-        let mut outline =
-            Outline { partitions, patterns, tiles, seconds, working_set, largest_piece };
+        let mut outline = Outline { partitions, ..Outline::default() };
         for (operation, class) in program.operations.iter().zip(self.classes.clone()) {
             let situation = self.situation(program, operation, class, &outline, piece_len);
             let pattern = match self.patterns.get(&situation) {
@@ -185,7 +184,7 @@ impl<'a> Tiler<'a> {
             values.map(|value| outline.partitions[value?].clone()).collect();
         let cells = if let Some(call) = &operation.call {
             let operands = borrowed(&partitions[count..]);
-            let boxes = call::boxes(operation, call, &operands, (limits, limit), max_tiles)?;
+            let boxes = call::boxes(operation, call, &operands, limits, limit, max_tiles)?;
             for (at, result) in operation.results().enumerate() {
                 let written = boxes.iter().map(|ranges| operation.accesses[at].footprint(ranges));
                 partitions[at] =

@@ -41,6 +41,7 @@ struct Tile {
     bounds: [u32; 4],
 }
 
+#[derive(Default)]
 pub(in crate::plan) struct Tiling {
     pub pieces: Vec<Piece>,
     /// For each value, in order of address.
@@ -54,9 +55,7 @@ pub(in crate::plan) struct Tiling {
 
 impl Tiling {
     pub fn new(program: &Program, outline: &Outline) -> Self {
-        let (pieces, pieces_of, tiles_of, touched) = Default::default();
-        let (tiles, patterns) = (Vec::with_capacity(outline.tiles), outline.patterns.clone());
-        let mut tiling = Self { pieces, pieces_of, tiles_of, tiles, touched, patterns };
+        let mut tiling = Self { patterns: outline.patterns.clone(), ..Self::default() };
         for (value, partition) in outline.partitions.iter().enumerate() {
             let (first, is_in_arena) = (tiling.pieces.len(), program.is_in_arena(value));
             if let Some(partition) = partition {

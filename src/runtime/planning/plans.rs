@@ -148,21 +148,27 @@ impl Device {
         self.ensure_kernels_exist(capture)?;
         shared.counts.plans.fetch_add(1, Relaxed);
         let profile = Profile { tier_bytes: room.tier_bytes, ..shared.profile };
-        let plan =
-            plan::plan(&capture.graph, &profile, room.device_bytes, &Watcher::new(&shared.counts)?)
-                .map_err(|failure| match failure {
-                    Failure::Other(error) => error,
-                    Failure::Stored { origin, reason } => {
-                        let (node, line) = (&capture.graph.nodes[origin], &capture.origins[origin]);
-                        let message = format!(
-                            "the {}{:?} tensor made at {line} is never to be stored, but {}",
-                            node.dtype,
-                            node.shape,
-                            reason.text()
-                        );
-                        Error::new(ErrorKind::WouldStore, message)
-                    }
-                })?;
+        let plan = plan::plan(
+            &capture.graph,
+            &profile,
+            room.device_bytes,
+            &Watcher::new(&shared.counts)?,
+        )
+        .map_err(|failure| match failure {
+            Failure::Other(error) => error,
+            Failure::Stored { origin, reason } => {
+                let (node, line) = (&capture.graph.nodes[origin], &capture.origins[origin]);
+                let (shape, dtype) = match &node.op {
+                    Op::Call(call) => (&call.results[0].0, call.results[0].1),
+                    _ => (&node.shape, node.dtype),
+                };
+                let message = format!(
+                    "the {dtype}{shape:?} tensor made at {line} is never to be stored, but {}",
+                    reason.text()
+                );
+                Error::new(ErrorKind::WouldStore, message)
+            }
+        })?;
         let weight = (plan.weight() + capture.graph.nodes.len()).max(LEAST_PLAN_WEIGHT);
         let planned = Arc::new(Planned { plan: Arc::new(plan), room, kernels: OnceLock::new() });
         if planned.suits(room) {

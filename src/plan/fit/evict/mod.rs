@@ -24,6 +24,10 @@ const MAX_SLOWDOWN: f64 = 4.0;
 /// ...or this many, counting transfers.
 const MAX_SLOWDOWN_WITH_TRANSFERS: f64 = 16.0;
 
+/// Under pressure, a walk may take this many slots beyond four for each tile. It bounds the
+/// planner's own memory.
+const SPARE_SLOTS: usize = 1 << 18;
+
 /// Even within its loop, a transient piece is dropped rather than wait this many times as long as
 /// it takes to make.
 const MAX_TRANSIENT_WAIT: f64 = 32.0;
@@ -76,6 +80,7 @@ pub(super) fn evict(
         pieces,
         booked: vec![Vec::new(); liveness.schedule.tiles.len()],
         candidates: BinaryHeap::new(),
+        most_candidates: 0,
         pricings: 0,
         with_workspace: FxHashSet::default(),
         computing_seconds: liveness.seconds(),
@@ -143,6 +148,8 @@ struct Walk<'a> {
     booked: Vec<Vec<PieceId>>,
     /// `(score, piece, offer)`. A score is a lower bound, and is brought up to date at the top.
     candidates: BinaryHeap<Reverse<(u64, PieceId, usize)>>,
+    /// With more candidates than this, those that are out of date are removed.
+    most_candidates: usize,
     pricings: usize,
     with_workspace: FxHashSet<TileId>,
     computing_seconds: f64,
@@ -185,7 +192,7 @@ impl<'a> Walk<'a> {
             }
         }
         self.effort.spend(1 + recomputed.len());
-        if self.timeline.constrained && (self.is_too_slow() || self.effort.is_exhausted()) {
+        if self.timeline.constrained && (self.is_too_slow() || self.is_too_long()) {
             return None;
         }
 
@@ -206,6 +213,11 @@ impl<'a> Walk<'a> {
     /// What the transfers so far and those that are sure to come will take.
     fn least_transfer_seconds(&self) -> f64 {
         self.timeline.seconds.max(self.bounds.streaming_seconds + self.avoidable_seconds)
+    }
+
+    fn is_too_long(&self) -> bool {
+        let most_slots = 4 * self.liveness.schedule.tiles.len() + SPARE_SLOTS;
+        self.effort.is_exhausted() || self.timeline.slots.len() > most_slots
     }
 
     fn is_too_slow(&self) -> bool {
@@ -247,6 +259,7 @@ impl<'a> Walk<'a> {
             self.timeline.constrained = true;
             self.send_away(victim, way);
         }
+        self.effort.spend(1);
         self.live += bytes;
         self.timeline.peak = self.timeline.peak.max(self.live);
         let now = self.timeline.runs.len();

@@ -31,6 +31,12 @@ impl Walk<'_> {
     fn list(&mut self, piece: PieceId, score: u64) {
         self.pieces[piece].offers += 1;
         self.candidates.push(Reverse((score, piece, self.pieces[piece].offers)));
+        if self.candidates.len() > self.most_candidates {
+            self.candidates.retain(|&Reverse((_, piece, offer))| {
+                self.pieces[piece].offers == offer && self.pieces[piece].slot.is_some()
+            });
+            self.most_candidates = 2 * self.candidates.len() + 64;
+        }
     }
 
     /// Positive floats sort as their bits do.

@@ -127,8 +127,9 @@ impl Tensor {
     ///
     /// Memory is linear in the length at any budget, both ways: no score is stored, and the backward
     /// pass computes them again. Blocks of scores that are hidden by [`causal`](Attention::causal),
-    /// a [`window`](Attention::window) or [`documents`](Attention::documents) are never computed, so
-    /// prefer those to a mask.
+    /// a [`window`](Attention::window) or [`documents`](Attention::documents) are skipped, so prefer
+    /// those to a mask. Where a device has no fused kernel, as for heads wider than 256 on a GPU,
+    /// all scores are computed, a piece at a time.
     #[track_caller]
     pub fn attention(&self, keys: &Self, values: &Self, options: Attention) -> Self {
         let Some([q, k, v]) = common_shapes(self.shape(), keys.shape(), values.shape()) else {
