@@ -73,6 +73,9 @@ pub use runtime::{
     Counters, Device, DeviceBuilder, Effect, Growth, LeakWatch, Line, LiveValue, Memory, Peak,
     Plan, Recording, Snapshot, scope,
 };
+pub use tensor::loops::*;
+pub use tensor::scatter::*;
+pub use tensor::spatial::*;
 pub use tensor::{
     Attention, Axes, Conv, CrossEntropy, Integer, Operand, Outputs, Param, PerAxis, Pool,
     Reduction, Span, Step, Tensor, autocast, checkpoint, grad, invertible,

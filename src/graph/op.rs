@@ -64,6 +64,7 @@ pub(crate) enum Op {
     Scatter {
         axis: usize,
         checked: bool,
+        reduce: ReduceOp,
     },
     /// Combines the input along the axes that the node has at length one.
     Reduce(ReduceOp),

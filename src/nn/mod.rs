@@ -35,7 +35,9 @@ mod linear;
 mod lora;
 mod module;
 mod norms;
+mod recurrent;
 mod reversible;
+mod spatial;
 
 pub use attention::MultiheadAttention;
 pub use batch_norm::BatchNorm;
@@ -49,4 +51,6 @@ pub use lora::{Lora, LoraConfig};
 pub use module::{Mode, Module, Visitor};
 pub(crate) use module::{Part, parts};
 pub use norms::{GroupNorm, LayerNorm, RmsNorm};
+pub use recurrent::*;
 pub use reversible::Reversible;
+pub use spatial::*;

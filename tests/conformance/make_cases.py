@@ -246,14 +246,15 @@ def make_case(number: int, sample: Sample) -> Attributes:
     }
 
 
-def main() -> None:
+def write(name: str, groups: list[Callable[[], Iterator[Sample]]]) -> None:
     torch.manual_seed(0)
-    groups = [pointwise, reductions, rearrangements, products, windows, layers, hidden_keys]
     samples = [sample for group in groups for sample in group()]
     cases = (make_case(number, sample) for number, sample in enumerate(samples))
     lines = (json.dumps(case, separators=(",", ":")) + "\n" for case in cases)
-    (Path(__file__).parent / "cases" / "operators.jsonl").write_text("".join(lines))
+    (Path(__file__).parent / "cases" / f"{name}.jsonl").write_text("".join(lines))
 
 
 if __name__ == "__main__":
-    main()
+    write(
+        "operators", [pointwise, reductions, rearrangements, products, windows, layers, hidden_keys]
+    )

@@ -1,5 +1,14 @@
 //! The operators of the case format, as calls to the public API.
 
+#[path = "integers.rs"]
+mod integers;
+#[path = "selection.rs"]
+mod selection;
+#[path = "sequences.rs"]
+mod sequences;
+#[path = "spatial.rs"]
+mod spatial;
+
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use tightrope::{Attention, Conv, CrossEntropy, Pool, Reduction, Tensor};
@@ -20,14 +29,17 @@ impl Operation {
             .unwrap_or_else(|error| panic!("`{name}` of {}: {error}", self.op))
     }
 
+    fn optional<'a>(&self, n: usize, values: &'a [Tensor]) -> Option<&'a Tensor> {
+        self.operands.get(n).copied().flatten().map(|value| &values[value])
+    }
+
     fn lengths(&self, name: &str) -> Vec<usize> {
         self.get(name)
     }
 }
 
 pub fn apply(operation: &Operation, values: &[Tensor]) -> Result<Tensor, String> {
-    let optional =
-        |n: usize| operation.operands.get(n).copied().flatten().map(|value| &values[value]);
+    let optional = |n: usize| operation.optional(n, values);
     let operand = |n: usize| optional(n).unwrap();
     let all = || (0..operation.operands.len()).map(operand);
     let (o, x) = (operation, operand(0));
@@ -161,6 +173,9 @@ pub fn apply(operation: &Operation, values: &[Tensor]) -> Result<Tensor, String>
             let options = optional(4).into_iter().fold(options, Attention::documents);
             x.attention(operand(1), operand(2), options)
         }
-        other => return Err(format!("the operator `{other}` is unknown")),
+        other => [integers::apply, selection::apply, sequences::apply, spatial::apply]
+            .iter()
+            .find_map(|apply| apply(operation, values))
+            .ok_or_else(|| format!("the operator `{other}` is unknown"))?,
     })
 }

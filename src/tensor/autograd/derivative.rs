@@ -35,7 +35,7 @@ pub(in crate::tensor) fn input_gradient(
         Op::Pad { axis, before } => g.narrow(axis as isize, before, x.shape()[axis]),
         // A step may want only the gradient, so that checks the indices too.
         Op::Gather { axis, checked } => g.scatter_aligned(axis, &inputs[1], x.shape(), checked),
-        Op::Scatter { axis, checked } => {
+        Op::Scatter { axis, checked, .. } => {
             let table = g.broadcast_to(&shape::with_axis(x.shape(), axis, y.shape()[axis]));
             table.gather_aligned(axis, &inputs[0], checked)
         }

@@ -4,7 +4,7 @@
 //! [`IndexOutOfRange`](crate::ErrorKind::IndexOutOfRange) error when the step runs, before any update.
 
 use crate::graph::shape::with_axis;
-use crate::graph::{DType, Op};
+use crate::graph::{DType, Op, ReduceOp};
 use crate::tensor::Tensor;
 
 impl Tensor {
@@ -128,7 +128,12 @@ impl Tensor {
         checked: bool,
     ) -> Self {
         let values = self.cast(self.dtype().promote(DType::I32));
-        self.derive(Op::Scatter { axis, checked }, &[index, &values], shape, values.dtype())
+        self.derive(
+            Op::Scatter { axis, checked, reduce: ReduceOp::Sum },
+            &[index, &values],
+            shape,
+            values.dtype(),
+        )
     }
 
     #[track_caller]

@@ -3,6 +3,7 @@
 pub(super) mod activation;
 pub(super) mod einsum;
 pub(super) mod index;
+pub(super) mod integer;
 pub(super) mod join;
 pub(super) mod matmul;
 pub(super) mod operators;
@@ -11,5 +12,6 @@ pub(super) mod pool;
 pub(super) mod random;
 pub(super) mod reduce;
 pub(super) mod scan;
+pub(crate) mod scatter;
 pub(super) mod view;
 pub(super) mod window;

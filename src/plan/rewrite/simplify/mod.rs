@@ -237,7 +237,7 @@ impl Rewriter {
             Op::Gather { axis, checked: true } => {
                 (inputs[1], original.nodes[node.inputs[0]].shape[*axis])
             }
-            Op::Scatter { axis, checked: true } => (inputs[0], node.shape[*axis]),
+            Op::Scatter { axis, checked: true, .. } => (inputs[0], node.shape[*axis]),
             Op::Ensure(message) => {
                 // A boolean is a valid index into an axis of length one just when it is false.
                 let shape = self.node(inputs[1]).shape.clone();
@@ -283,7 +283,10 @@ impl Rewriter {
             return Some(first);
         }
         if node.len() == 0 || inputs.iter().any(|&input| self.node(input).len() == 0) {
-            let word = if let Op::Reduce(reduce) = op { reduce.identity(*dtype) } else { 0 };
+            let word = match op {
+                Op::Reduce(reduce) | Op::Scatter { reduce, .. } => reduce.identity(*dtype),
+                _ => 0,
+            };
             return Some(self.add(Op::Literal(word), &[], shape, *dtype));
         }
         let input = self.node(first).clone();
@@ -305,7 +308,9 @@ impl Rewriter {
                 Some(self.permute(input.inputs[0], &order))
             }
             // With one value for each row there are no duplicates to sum, so a comparison does.
-            (Op::Scatter { axis, .. }, _) if with_axis(shape, *axis, 1) == *input.shape => {
+            (Op::Scatter { axis, reduce: ReduceOp::Sum, .. }, _)
+                if with_axis(shape, *axis, 1) == *input.shape =>
+            {
                 let rows = with_axis(&vec![1; shape.len()], *axis, shape[*axis]);
                 let position = self.add(Op::Iota, &[], &rows, DType::I32);
                 let [position, index, value] =

@@ -1,0 +1,1 @@
+//! Loops with a carried state, and what is built on them.

@@ -1,0 +1,1 @@
+//! Scatters that combine by other means than a sum.

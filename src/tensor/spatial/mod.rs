@@ -1,0 +1,1 @@
+//! Operators over the spatial axes of images and volumes.
