@@ -3,9 +3,9 @@
 use std::fmt::Display;
 
 /// Every name that [`Observer::after`] is given, in order. `capture` is the planner's input.
-pub(crate) const PASSES: [&str; 15] = [
-    "capture", "legalize", "simplify", "fuse", "stage", "sequence", "tile", "order", "evict",
-    "overlap", "assign", "emit", "chain", "epilogue", "roll",
+pub(crate) const PASSES: [&str; 16] = [
+    "capture", "legalize", "simplify", "fuse", "stage", "sequence", "strip", "tile", "order",
+    "evict", "overlap", "assign", "emit", "chain", "epilogue", "roll",
 ];
 
 /// Whoever asked for the plan.

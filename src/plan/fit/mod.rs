@@ -25,11 +25,17 @@ pub(super) use timeline::{Run, SlotId};
 
 use super::Observer;
 use super::lower::Program;
+use super::tile::strip;
 use crate::Result;
 use crate::graph::Profile;
 
 /// The shares of the room, in quarters, that are tried for values that stay between steps.
 const RESIDENT_QUARTERS: [u64; 3] = [0, 2, 3];
+
+/// How many axes strips are tried along.
+const STRIP_AXES: usize = 2;
+
+const NEGLIGIBLE_PRECISIONS: u64 = 16;
 
 /// The fastest layout found that takes at most `room` bytes, or else the smallest.
 ///
@@ -44,6 +50,8 @@ pub(super) fn fit(
     let mut fitter = Fitter {
         by_rows: Search::new(by_rows, profile, observer),
         by_columns: None,
+        by_strips: None,
+        observer,
         profile,
         room,
         effort: Effort::new(observer),
@@ -59,12 +67,15 @@ pub(super) fn fit(
         fitter.by_columns = by_columns().map(|program| Search::new(program, profile, observer));
         fitter.try_streaming(&mut goal)?;
     }
-    goal.best.map_or_else(|| fitter.smallest(tier, observer), Ok)
+    goal.best.map_or_else(|| fitter.smallest(tier), Ok)
 }
 
 struct Fitter<'a> {
     by_rows: Search<'a>,
     by_columns: Option<Search<'a>>,
+    /// They are made when they are first needed.
+    by_strips: Option<Vec<Search<'a>>>,
+    observer: &'a dyn Observer,
     profile: &'a Profile,
     room: u64,
     effort: Effort<'a>,
@@ -73,7 +84,51 @@ struct Fitter<'a> {
 impl Fitter<'_> {
     fn try_resident(&mut self, goal: &mut Goal) -> Result<()> {
         let program = self.by_rows.program.clone();
-        self.by_rows.improve(&program, self.room, goal, &self.effort)
+        self.by_rows.improve(&program, self.room, goal, &self.effort)?;
+        if goal.is_pressed() && resident_bytes(&program, &self.profile.limits) < self.room {
+            self.find_strips();
+        }
+        for search in self.by_strips.iter_mut().flatten() {
+            if goal.is_pressed() && !self.effort.is_exhausted() {
+                search.improve(&search.program.clone(), self.room, goal, &self.effort)?;
+            }
+        }
+        Ok(())
+    }
+
+    fn find_strips(&mut self) {
+        let (program, profile, observer) = (&self.by_rows.program, self.profile, self.observer);
+        self.by_strips.get_or_insert_with(|| {
+            let programs = (0..STRIP_AXES).map_while(|n| strip(program, n, &profile.limits));
+            let programs = programs.inspect(|program| observer.after("strip", program));
+            programs.map(|program| Search::new(program, profile, observer)).collect()
+        });
+    }
+
+    /// The smallest layout in which all that outlives the step is streamed, or else resident.
+    fn smallest_with(&mut self, tier: Option<Tier>) -> Result<Layout> {
+        let (limits, observer) = (&self.profile.limits, self.observer);
+        let precision = resident_bytes(&self.by_rows.program, limits) / 256;
+        let placed = |search: &Search| match tier {
+            Some(_) => Rc::new(keep_resident(&search.program, limits, 0)),
+            None => search.program.clone(),
+        };
+        let (program, effort) = (placed(&self.by_rows), Effort::new(observer));
+        let mut best = self.by_rows.unlimited(&program, tier, &effort)?;
+        best = self.by_rows.smallest(&program, tier, best, precision, &effort)?;
+        if best.arena.bytes() > NEGLIGIBLE_PRECISIONS * precision {
+            self.find_strips();
+            for search in self.by_strips.iter_mut().flatten() {
+                best = search.smallest(
+                    &placed(search),
+                    tier,
+                    best,
+                    precision,
+                    &Effort::new(observer),
+                )?;
+            }
+        }
+        Ok(best)
     }
 
     fn try_streaming(&mut self, goal: &mut Goal) -> Result<()> {
@@ -94,23 +149,19 @@ impl Fitter<'_> {
     }
 
     /// The smallest layout, which does not depend on the room.
-    fn smallest(mut self, tier: Option<Tier>, observer: &dyn Observer) -> Result<Layout> {
+    fn smallest(mut self, tier: Option<Tier>) -> Result<Layout> {
         let (resident, limits) = (self.by_rows.program.clone(), &self.profile.limits);
-        let precision = resident_bytes(&resident, limits) / 256;
-        let mut smallest = |program: &Rc<Program>, tier: Option<Tier>| {
-            self.by_rows.smallest(program, tier, precision, &Effort::new(observer))
-        };
-        let Some(tier) = tier else { return smallest(&resident, None) };
+        let Some(tier) = tier else { return self.smallest_with(None) };
         let streaming = Rc::new(keep_resident(&resident, limits, 0));
         let mut wanted = streamed_bytes(&streaming);
         if wanted <= tier.bytes {
-            let layout = smallest(&streaming, Some(tier))?;
+            let layout = self.smallest_with(Some(tier))?;
             wanted = layout.tier_bytes();
             if wanted <= tier.bytes {
                 return Ok(layout);
             }
         }
-        let layout = smallest(&resident, None)?;
+        let layout = self.smallest_with(None)?;
         if layout.bytes(limits) > self.room {
             wanted = self.tier_bytes_without_cap(tier)?.unwrap_or(wanted);
         }

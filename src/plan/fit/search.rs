@@ -12,7 +12,10 @@ use crate::Result;
 use crate::graph::{Profile, WORD};
 use crate::plan::Observer;
 use crate::plan::lower::{Dependencies, Program};
-use crate::plan::tile::{Liveness, Outline, Schedule, Tiler, Tiling, order};
+use crate::plan::tile::{Liveness, Outline, Schedule, Tiler, Tiling, order, strip_by_strip};
+
+/// Pieces are large if an arena holds fewer than this.
+const LARGE_PIECES: u64 = 8;
 
 /// The tier that a layout may use, and the fastest layout so far.
 pub(super) struct Goal {
@@ -23,6 +26,11 @@ pub(super) struct Goal {
 impl Goal {
     pub fn is_met(&self) -> bool {
         self.best.as_ref().is_some_and(|best| best.unconstrained)
+    }
+
+    /// Whether the best layout, if there is any, pays for a lack of room.
+    pub fn is_pressed(&self) -> bool {
+        self.best.as_ref().is_none_or(|best| best.timeline.constrained)
     }
 
     /// With transfers counted in full, which a walk can add up as it goes.
@@ -73,6 +81,10 @@ impl<'a> Search<'a> {
             true => order(program, &self.dependencies, &tiling),
             false => Schedule::plain(&tiling),
         };
+        let schedule = match outline.has_strips {
+            true => strip_by_strip(program, &self.dependencies, &tiling, &schedule),
+            false => schedule,
+        };
         observer.after("order", &schedule.printed(&tiling));
         Candidate {
             program: program.clone(),
@@ -111,7 +123,8 @@ impl<'a> Search<'a> {
             }
             // Streaming has one piece on its way in, one in use and one on its way out.
             let can_stream = 4 * outline.largest_piece as u64 * WORD <= arena || !ladder.has_more();
-            if outline.working_set > arena || (streaming > 0.0 && !can_stream) {
+            let is_repetition = program.is_stripped() && !outline.has_strips;
+            if is_repetition || outline.working_set > arena || (streaming > 0.0 && !can_stream) {
                 continue;
             }
             let candidate = self.candidate(program, &outline, goal.tier, effort);
@@ -119,7 +132,8 @@ impl<'a> Search<'a> {
                 Ok(layout) if !goal.is_beaten_by(&layout) => fruitless += 1,
                 // Finer pieces only add launches to a layout that has room to spare.
                 Ok(layout) if !layout.timeline.constrained => {
-                    let unconstrained = ladder.is_at_top() && streamed_bytes(program) == 0;
+                    let unconstrained =
+                        ladder.is_at_top() && !outline.has_strips && streamed_bytes(program) == 0;
                     goal.best = Some(Layout { unconstrained, ..layout });
                     return Ok(());
                 }
@@ -155,7 +169,7 @@ impl<'a> Search<'a> {
         Ok(Layout { unconstrained: streamed_bytes(program) == 0, ..layout })
     }
 
-    /// The smallest layout found, to within `precision` bytes or a few percent.
+    /// The smallest layout found, or else `best`, to within `precision` bytes or a few percent.
     ///
     /// It does not depend on the budget. Heuristics can fail at a budget above one where they
     /// succeeded, so this layout is what lets a refusal promise that all larger budgets work.
@@ -163,10 +177,10 @@ impl<'a> Search<'a> {
         &mut self,
         program: &Rc<Program>,
         tier: Option<Tier>,
+        mut best: Layout,
         precision: u64,
         effort: &Effort,
     ) -> Result<Layout> {
-        let mut best = self.unlimited(program, tier, effort)?;
         let mut ladder = Ladder::new(&mut self.tiler, program, self.profile, u64::MAX)?;
         let mut fruitless = 0;
         while fruitless < 3
@@ -174,15 +188,15 @@ impl<'a> Search<'a> {
             && !effort.is_exhausted()
             && let Some(outline) = ladder.descend(&mut self.tiler, program)
         {
-            fruitless += 1;
             let smaller = best.arena.bytes() - best.arena.bytes() / 16 - WORD;
-            let layout = (smaller >= outline.working_set).then(|| {
-                let candidate = self.candidate(program, &outline, tier, effort);
-                candidate.smallest(outline.working_set..=smaller, precision)
-            });
-            if let Some(layout) =
-                layout.flatten().filter(|new| new.arena.bytes() < best.arena.bytes())
-            {
+            if outline.working_set > smaller || program.is_stripped() && !outline.has_strips {
+                continue;
+            }
+            // While pieces are large beside the arena, a failure says little of the next size.
+            fruitless += usize::from(outline.largest_piece as u64 * WORD <= smaller / LARGE_PIECES);
+            let candidate = self.candidate(program, &outline, tier, effort);
+            let layout = candidate.smallest(outline.working_set..=smaller, precision);
+            if let Some(layout) = layout.filter(|new| new.arena.bytes() < best.arena.bytes()) {
                 (best, fruitless) = (layout, 0);
             }
         }

@@ -12,7 +12,7 @@ mod stage;
 pub(super) use call::{Call, Part};
 pub(crate) use fuse::{Credit, Fused};
 pub(super) use program::{Access, Operation, OperationId, Program};
-pub(crate) use program::{Storage, Value, ValueId};
+pub(crate) use program::{Storage, Strip, Value, ValueId};
 pub(crate) use reason::Reason;
 pub(super) use sequence::{Dependencies, overwritten_values};
 

@@ -36,6 +36,15 @@ impl Program {
                 _ if value.transient => write!(f, ", transient")?,
                 _ => {}
             }
+            if let Some(strip) = value.strip {
+                write!(
+                    f,
+                    ", strips of {} x {} in {} steps",
+                    strip.rows,
+                    value.pitch(),
+                    strip.length
+                )?;
+            }
         }
         let names = Vec::from_iter(operation.credit.operators.iter().map(|fused| fused.op.name()));
         writeln!(f, "; {}", if names.is_empty() { "copy".into() } else { names.join(" ") })

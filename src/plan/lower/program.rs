@@ -45,6 +45,30 @@ pub(crate) struct Value {
     pub reason: Reason,
     /// It is cut only at multiples of this, so that a composite finds its rows whole.
     pub grain: usize,
+    pub strip: Option<Strip>,
+}
+
+/// How a temporary follows an axis that the step takes a strip at a time.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Strip {
+    /// How often the value runs through the axis. A piece has the same columns of all these rows.
+    pub rows: usize,
+    /// The steps along the axis. A strip has a whole number of them.
+    pub length: usize,
+    /// The elements in the largest value that has the axis.
+    pub widest: usize,
+    /// Strips begin at multiples of this many columns.
+    pub unit: usize,
+}
+
+impl Strip {
+    /// The steps in a strip, if that of the widest value is to fit in a piece.
+    pub fn width(&self, piece_len: usize) -> usize {
+        match piece_len / self.widest.div_ceil(self.length) {
+            fitting if fitting >= self.length => self.length,
+            fitting => 1 << fitting.max(1).ilog2(),
+        }
+    }
 }
 
 impl Value {
@@ -52,12 +76,35 @@ impl Value {
         self.shape.iter().product()
     }
 
+    /// See [`Strip::rows`].
+    pub fn rows(&self) -> usize {
+        self.strip.map_or(1, |strip| strip.rows)
+    }
+
+    /// The columns in one of those rows.
+    pub fn pitch(&self) -> usize {
+        self.len() / self.rows()
+    }
+
     /// The boundaries of pieces that have at most `limit` elements, or one grain.
     pub fn cuts(&self, limit: usize) -> Vec<usize> {
-        let limit = limit.max(self.grain);
-        Some(shape::cuts(&self.shape, limit))
+        self.cuts_within(0..self.len(), limit)
+    }
+
+    /// The same for a part, which has those inner axes of the value that it holds whole.
+    pub fn cuts_within(&self, part: Range<usize>, limit: usize) -> Vec<usize> {
+        let (limit, len) = (limit.max(self.grain), part.len());
+        let holds = |axes: &&[usize]| {
+            let row: usize = axes.iter().product();
+            len.is_multiple_of(row) && part.start.is_multiple_of(row)
+        };
+        let inner = (0..self.shape.len()).map(|first| &self.shape[first..]).find(holds);
+        let inner = inner.unwrap_or_default();
+        let outer = len / inner.iter().product::<usize>().max(1);
+        let cuts = Some(shape::cuts(&[&[outer], inner].concat(), limit))
             .filter(|cuts| cuts.iter().all(|cut| cut.is_multiple_of(self.grain)))
-            .unwrap_or_else(|| shape::cuts(&[self.len() / self.grain, self.grain], limit))
+            .unwrap_or_else(|| shape::cuts(&[len / self.grain, self.grain], limit));
+        cuts.into_iter().map(|cut| part.start + cut).collect()
     }
 }
 
@@ -72,6 +119,8 @@ pub(in crate::plan) struct Access {
     /// The least and the most that index data, or the position in a composite's row, can add.
     pub reach: [i64; 2],
     pub overhangs: Vec<Overhang>,
+    /// If the value has several [rows](Strip::rows), the row. All else then describes the column.
+    pub row: Option<Box<Access>>,
 }
 
 /// An axis of a padded value that an access runs off the ends of. What it reads there is not used,
@@ -97,6 +146,7 @@ impl Access {
             bounds: Bounds::Inside,
             reach: [0, 0],
             overhangs: Vec::new(),
+            row: None,
         }
     }
 
@@ -109,6 +159,24 @@ impl Access {
     pub fn change_strides(&mut self, change: &impl Fn(&mut Vec<i64>)) {
         change(&mut self.strides);
         self.overhangs.iter_mut().for_each(|overhang| change(&mut overhang.position.strides));
+    }
+
+    /// Whether the address changes along an axis.
+    pub fn moves_along(&self, axis: usize) -> bool {
+        self.strides[axis] != 0 || self.row.as_ref().is_some_and(|row| row.moves_along(axis))
+    }
+
+    /// Adds a multiple of another position.
+    pub fn add(&mut self, position: &Self, scale: i64) {
+        self.offset += scale * position.offset;
+        self.strides.iter_mut().zip(&position.strides).for_each(|(sum, part)| *sum += scale * part);
+    }
+
+    /// The position that the axes which stay inside give.
+    pub fn without_overhangs(&self) -> Self {
+        let mut inside = Self::position(self.offset, self.strides.clone());
+        self.overhangs.iter().for_each(|each| inside.add(&each.position, -each.stride));
+        inside
     }
 
     /// The address at the first point of a box.
@@ -136,25 +204,20 @@ impl Access {
 
     /// Another bound: the axes that stay inside, plus each overhanging axis clamped on its own.
     fn footprint_without_overhangs(&self, ranges: &[Range<usize>]) -> [i64; 2] {
-        let mut inside = Self::position(self.offset, self.strides.clone());
         let mut clamped = [0; 2];
         for Overhang { position, length, stride } in &self.overhangs {
-            inside.offset -= stride * position.offset;
-            for (total, part) in inside.strides.iter_mut().zip(&position.strides) {
-                *total -= stride * part;
-            }
             for (sum, end) in clamped.iter_mut().zip(position.footprint(ranges)) {
                 *sum += stride * end.clamp(0, length - 1);
             }
         }
-        let [low, high] = inside.footprint(ranges);
+        let [low, high] = self.without_overhangs().footprint(ranges);
         [low + clamped[0], high + clamped[1]]
     }
 
     /// Whether each point has the same address in both, so that one may overwrite the other.
     pub fn coincides_with(&self, other: &Self) -> bool {
         [self.bounds, other.bounds] == [Bounds::Inside; 2]
-            && (self.offset, &self.strides) == (other.offset, &other.strides)
+            && (self.offset, &self.strides, &self.row) == (other.offset, &other.strides, &other.row)
     }
 }
 
@@ -199,6 +262,11 @@ impl Operation {
 
     pub fn results(&self) -> impl Iterator<Item = ValueId> + '_ {
         self.accesses[..self.result_count()].iter().filter_map(|access| access.value)
+    }
+
+    /// The box of all its points.
+    pub fn ranges(&self) -> Vec<Range<usize>> {
+        self.extents.iter().map(|&extent| 0..extent).collect()
     }
 
     pub fn reads(&self) -> &[Access] {
@@ -251,7 +319,7 @@ impl Operation {
     pub fn is_summed_axis(&self, axis: usize) -> bool {
         match &self.call {
             Some(call) => call.is_reduced(axis),
-            None => axis >= self.parallel || self.accesses[RESULT].strides[axis] == 0,
+            None => axis >= self.parallel || !self.accesses[RESULT].moves_along(axis),
         }
     }
 
@@ -304,6 +372,10 @@ impl Program {
     pub fn add_value(&mut self, value: Value) -> ValueId {
         self.values.push(value);
         self.values.len() - 1
+    }
+
+    pub fn is_stripped(&self) -> bool {
+        self.values.iter().any(|value| value.strip.is_some())
     }
 
     pub fn is_in_arena(&self, value: ValueId) -> bool {

@@ -12,8 +12,10 @@ pub(super) const MAX_POINTS: usize = 1 << 30;
 /// How a value is cut into pieces.
 #[derive(Debug, PartialEq, Eq, Hash)]
 pub(super) struct Partition {
-    /// From zero to the number of elements.
+    /// From zero to the number of elements in a row.
     pub cuts: Vec<usize>,
+    /// See [`Strip::rows`](crate::plan::lower::Strip::rows).
+    pub rows: usize,
     pub dtype: DType,
 }
 
@@ -26,8 +28,12 @@ impl Partition {
         self.cuts[number]..self.cuts[number + 1]
     }
 
+    pub fn elements(&self, number: usize) -> usize {
+        self.piece(number).len() * self.rows
+    }
+
     pub fn bytes(&self, number: usize) -> u64 {
-        aligned(self.piece(number).len(), self.dtype)
+        aligned(self.elements(number), self.dtype)
     }
 
     /// The first and last piece of a footprint. Addresses in padding count for the nearest piece.
@@ -59,10 +65,11 @@ impl Partition {
     }
 }
 
-/// Of the axes that can still be cut, the one along which an access takes the longest steps.
+/// Of the axes that can still be cut, the one along which an access goes furthest. Where windows
+/// overlap, that keeps a window whole for as long as it can be.
 pub(super) fn outermost(access: &Access, ranges: &[Range<usize>]) -> Option<usize> {
     let open = (0..ranges.len()).filter(|&axis| ranges[axis].len() > 1);
-    open.max_by_key(|&axis| access.strides[axis].abs())
+    open.max_by_key(|&axis| access.strides[axis].abs() * (ranges[axis].len() as i64 - 1))
 }
 
 /// At least this many boxes are needed for each of these accesses to stay in one piece.
@@ -123,7 +130,7 @@ pub(super) fn bisect(
     operation: &Operation,
     cut: impl Fn(&[Range<usize>]) -> Option<Cut>,
 ) -> impl Iterator<Item = Vec<Range<usize>>> {
-    let mut pending = vec![Vec::from_iter(operation.extents.iter().map(|&extent| 0..extent))];
+    let mut pending = vec![operation.ranges()];
     std::iter::from_fn(move || {
         let mut ranges = pending.pop()?;
         while let Some(Cut { axis, length }) = cut(&ranges) {

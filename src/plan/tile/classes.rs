@@ -5,7 +5,7 @@ use rustc_hash::FxHashMap;
 use crate::graph::DType;
 use crate::graph::kernel::KernelKind;
 use crate::plan::intern;
-use crate::plan::lower::{Access, Call, Operation, Program};
+use crate::plan::lower::{Access, Call, Operation, Program, Strip};
 
 pub(super) type Class = usize;
 
@@ -18,8 +18,8 @@ struct Likeness<'a> {
     /// Values are numbered as they first appear.
     accesses: Vec<Access>,
     per_point: [u64; 2],
-    /// The shape, type and grain of each.
-    results: Vec<(&'a [usize], DType, usize)>,
+    /// The shape, type, grain and strips of each.
+    results: Vec<(&'a [usize], DType, usize, Option<Strip>)>,
 }
 
 /// The class of each operation, numbered as they first appear.
@@ -46,6 +46,8 @@ fn likeness<'a>(program: &'a Program, operation: &'a Operation) -> Likeness<'a> 
         call: operation.call.as_deref(),
         accesses: renumbered.collect(),
         per_point: [operation.flops_per_point(), operation.work_per_point()],
-        results: results.map(|value| (&value.shape[..], value.dtype, value.grain)).collect(),
+        results: results
+            .map(|value| (&value.shape[..], value.dtype, value.grain, value.strip))
+            .collect(),
     }
 }

@@ -13,10 +13,12 @@ mod nest;
 mod order;
 mod outline;
 mod pattern;
+mod strip;
 mod tiling;
 
 pub(super) use liveness::Liveness;
 pub(super) use order::{Schedule, order};
 pub(super) use outline::{Outline, Tiler};
 pub(super) use pattern::{Cell, Effect};
+pub(super) use strip::{strip, strip_by_strip};
 pub(super) use tiling::{PieceId, TileId, Tiling};

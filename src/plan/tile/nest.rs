@@ -40,11 +40,12 @@ pub(super) fn cells(
         return None;
     }
     let mut cells = Vec::new();
-    if let (KernelKind::Scatter, Some(result)) = (operation.kind, partitions[RESULT]) {
-        cells.extend((0..result.count()).map(|number| {
-            Cell::new(vec![result.piece(number)], [Some(number)][..].into(), Effect::Clear)
-        }));
-    }
+    let scattered = partitions[RESULT].filter(|_| operation.kind == KernelKind::Scatter);
+    let mut uncleared = Vec::from_iter(scattered.into_iter().flat_map(|result| {
+        (0..result.count()).map(|number| {
+            Some(Cell::new(vec![result.piece(number)], [Some(number)][..].into(), Effect::Clear))
+        })
+    }));
     let cut = |ranges: &[Range<usize>]| {
         let mut accesses = operation.accesses.iter().zip(partitions);
         (accesses.find_map(|(access, partition)| (*partition)?.straddle(access, ranges)))
@@ -55,12 +56,14 @@ pub(super) fn cells(
         for (pass, pieces) in passes(operation, partitions, &ranges).into_iter().enumerate() {
             let accumulates = continues || (pass > 0 && operation.kind != KernelKind::Map);
             let effect = if accumulates { Effect::Accumulate } else { Effect::Store };
+            cells.extend(pieces[RESULT].and_then(|number| uncleared.get_mut(number)?.take()));
             cells.push(Cell::new(ranges.clone(), pieces, effect));
         }
         if cells.len() > max_tiles {
             return None;
         }
     }
+    cells.extend(uncleared.into_iter().flatten());
     Some(cells)
 }
 

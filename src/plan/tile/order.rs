@@ -172,6 +172,8 @@ impl Scan<'_> {
                 .for_each(|&piece| self.finished_at[piece] = self.phases[tile]);
         }
 
+        tiling.clear_just_in_time(id, &mut self.phases);
+
         let (operation, phases) = (&program.operations[id], &self.phases[tiles]);
         let starts = phases.iter().copied().fold(1.0, f64::min);
         let written = &self.finished_at[tiling.pieces_of[operation.result()].clone()];

@@ -7,13 +7,17 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use super::bisect::{Partition, cuts_around};
 use super::classes::{Class, classify};
 use super::pattern::{Cell, Effect, Operand, Pattern};
-use super::{bisect, call, nest};
-use crate::graph::kernel::KernelKind;
+use super::{bisect, call, nest, strip};
+use crate::graph::kernel::{Bounds, KernelKind};
 use crate::graph::{DType, Few, Profile, TierCosts};
-use crate::plan::lower::{Operation, Program};
+use crate::plan::lower::{Access, Operation, Program, Value};
 
 /// The most elements in a piece of a transient value.
 const TRANSIENT_PIECE: usize = 1 << 21;
+
+/// A table's pieces are this many times as large as others, because each takes a pass of its own
+/// over all that looks the table up.
+const TABLE_PIECES: usize = 8;
 
 /// A tiling, at a cost that follows the number of operations rather than of tiles.
 #[derive(Default)]
@@ -29,6 +33,10 @@ pub(in crate::plan) struct Outline {
     pub working_set: u64,
     /// The elements in the largest piece that passes through the arena, or the most that was asked for.
     pub largest_piece: usize,
+    /// What was asked for.
+    pub(super) piece_len: usize,
+    /// Whether any value has several strips.
+    pub has_strips: bool,
 }
 
 impl Outline {
@@ -62,12 +70,16 @@ struct Situation {
     leader: Option<usize>,
     /// The most elements in a piece of a temporary result.
     limit: usize,
+    /// The steps in one of its strips, if it has several.
+    strip_width: Option<usize>,
 }
 
 /// It remembers its patterns, for every piece size and residency of one lowered program.
 pub(in crate::plan) struct Tiler<'a> {
     profile: &'a Profile,
     classes: Vec<Class>,
+    /// For each value, the elements that one index of a much larger lookup chooses among.
+    lookup_spans: Vec<usize>,
     /// Equal partitions are one allocation, so that their addresses tell them apart.
     partitions: FxHashSet<Rc<Partition>>,
     patterns: FxHashMap<Situation, Rc<Pattern>>,
@@ -78,6 +90,7 @@ impl<'a> Tiler<'a> {
         Self {
             profile,
             classes: classify(program),
+            lookup_spans: lookup_spans(program),
             partitions: FxHashSet::default(),
             patterns: FxHashMap::default(),
         }
@@ -99,11 +112,12 @@ impl<'a> Tiler<'a> {
                 false if program.is_temporary(id) => None,
                 false => Some(self.profile.limits.pages(&value.shape)),
             };
-            partitions.push(cuts.map(|cuts| self.partition(cuts, value.dtype)));
+            partitions.push(cuts.map(|cuts| self.partition(cuts, 1, value.dtype)));
         }
-        let mut outline = Outline { partitions, ..Outline::default() };
+        let mut outline = Outline { partitions, piece_len, ..Outline::default() };
         for (operation, class) in program.operations.iter().zip(self.classes.clone()) {
             let situation = self.situation(program, operation, class, &outline, piece_len);
+            outline.has_strips |= situation.strip_width.is_some();
             let pattern = match self.patterns.get(&situation) {
                 Some(known) => known.clone(),
                 None => {
@@ -128,8 +142,8 @@ impl<'a> Tiler<'a> {
         Some(outline)
     }
 
-    fn partition(&mut self, cuts: Vec<usize>, dtype: DType) -> Rc<Partition> {
-        let partition = Partition { cuts, dtype };
+    fn partition(&mut self, cuts: Vec<usize>, rows: usize, dtype: DType) -> Rc<Partition> {
+        let partition = Partition { cuts, rows, dtype };
         self.partitions.get(&partition).cloned().unwrap_or_else(|| {
             let partition = Rc::new(partition);
             self.partitions.insert(partition.clone());
@@ -154,19 +168,53 @@ impl<'a> Tiler<'a> {
             )
         });
         let result = &program.values[operation.result()];
+        let is_table = self.lookup_spans[operation.result()] >= piece_len;
         let limit = match result.transient {
             _ if operation.call.is_some() => piece_len,
             _ if !program.is_temporary(operation.result()) => 0,
             true => piece_len.min(TRANSIENT_PIECE).min(result.len()),
+            false if is_table => (piece_len.saturating_mul(TABLE_PIECES).min(result.len()))
+                .min(self.profile.limits.binding_elements()),
             false => piece_len.min(result.len()),
         };
-        // A product starts afresh, which keeps one large value from cutting up the whole graph.
-        let inherits = matches!(operation.kind, KernelKind::Map | KernelKind::Reduce(_));
-        let leader = (values.enumerate().skip(1).filter(|_| inherits))
+        let strip_width = (result.strip.map(|strip| (strip.width(piece_len), strip.length)))
+            .and_then(|(width, length)| (width < length).then_some(width));
+        let cut_inputs = (values.enumerate().skip(1))
             .filter_map(|(at, value)| Some((at, value?)))
             .filter(|&(_, v)| program.is_in_arena(v) && partition(v).is_some_and(|p| p.count() > 1))
-            .max_by_key(|&(_, value)| program.values[value].len());
-        Situation { class, operands: operands.collect(), leader: leader.map(|(at, _)| at), limit }
+            .filter(|&(_, v)| result.strip.is_none() || program.values[v].strip.is_some());
+        let leader = match operation.kind {
+            // The latest has the most halos behind it.
+            _ if result.rows() > 1 => cut_inputs.max_by_key(|&(_, value)| value),
+            KernelKind::Map | KernelKind::Reduce(_) if !is_table => {
+                cut_inputs.max_by_key(|&(_, value)| program.values[value].len())
+            }
+            // A product starts afresh, which keeps one large value from cutting up the whole graph.
+            _ => None,
+        };
+        let (operands, leader) = (operands.collect(), leader.map(|(at, _)| at));
+        Situation { class, operands, leader, limit, strip_width }
+    }
+
+    /// Where a temporary result is cut.
+    fn cuts(
+        &self,
+        operation: &Operation,
+        result: &Value,
+        leader: Option<(&Access, &Partition)>,
+        &Situation { limit, strip_width, .. }: &Situation,
+    ) -> Vec<usize> {
+        let inherited = || nest::inherited_cuts(operation, leader?, result, limit);
+        let Some(strip) = result.strip else {
+            return inherited().unwrap_or_else(|| result.cuts(limit));
+        };
+        let usual = strip::cuts(result, strip, strip_width.unwrap_or(strip.length), limit);
+        let most = self.profile.limits.binding_elements();
+        let followed = match strip.rows {
+            1 => inherited().filter(|cuts| cuts.len() >= usual.len()),
+            _ => leader.and_then(|l| strip::following_cuts(operation, l, result, &usual, most)),
+        };
+        followed.unwrap_or(usual)
     }
 
     fn solve(
@@ -188,7 +236,7 @@ impl<'a> Tiler<'a> {
             for (at, result) in operation.results().enumerate() {
                 let written = boxes.iter().map(|ranges| operation.accesses[at].footprint(ranges));
                 partitions[at] =
-                    Some(self.partition(cuts_around(written), program.values[result].dtype));
+                    Some(self.partition(cuts_around(written), 1, program.values[result].dtype));
             }
             let partitions = borrowed(&partitions);
             let cell = |ranges: Vec<_>| {
@@ -210,17 +258,15 @@ impl<'a> Tiler<'a> {
                 let leader = situation
                     .leader
                     .and_then(|at| Some((&operation.accesses[at], partitions[at].as_deref()?)));
-                let inherited = leader
-                    .and_then(|leader| nest::inherited_cuts(operation, leader, result, limit));
-                let cuts = inherited.unwrap_or_else(|| result.cuts(limit));
-                partitions[0] = Some(self.partition(cuts, result.dtype));
+                let cuts = self.cuts(operation, result, leader, situation);
+                partitions[0] = Some(self.partition(cuts, result.rows(), result.dtype));
             }
             nest::cells(operation, &borrowed(&partitions), limits, max_tiles)?
         };
         // Partial sums are never rounded, so a 16-bit result that is cut along its depth stays wide.
         if cells.iter().any(|cell| cell.effect == Effect::Accumulate) {
             for result in partitions[..count].iter_mut().flatten() {
-                *result = self.partition(result.cuts.clone(), result.dtype.widened());
+                *result = self.partition(result.cuts.clone(), result.rows, result.dtype.widened());
             }
         }
         let operands = partitions.into_iter().zip(&situation.operands).map(
@@ -228,6 +274,19 @@ impl<'a> Tiler<'a> {
         );
         Some(Pattern::new(operation, cells, &Vec::from_iter(operands), self.profile))
     }
+}
+
+fn lookup_spans(program: &Program) -> Vec<usize> {
+    let mut spans = vec![0; program.values.len()];
+    for operation in &program.operations {
+        for access in operation.accesses.iter().filter(|access| access.bounds == Bounds::Gated) {
+            let id = access.value.expect("only memory is gated");
+            if bisect::points(&operation.ranges()) / 2 >= program.values[id].len() as u64 {
+                spans[id] = spans[id].max((access.reach[1] - access.reach[0]) as usize);
+            }
+        }
+    }
+    spans
 }
 
 fn borrowed(partitions: &[Option<Rc<Partition>>]) -> Vec<Option<&Partition>> {

@@ -75,8 +75,8 @@ impl Cell {
         }
         let each = operation.accesses.iter().zip(operands).enumerate();
         let each = each.filter_map(|(at, (access, operand))| {
-            let axes = self.ranges.iter().zip(&access.strides);
-            let rows = points(axes.filter(|(_, stride)| **stride != 0).map(|(range, _)| range));
+            let axes = (0..self.ranges.len()).filter(|&axis| access.moves_along(axis));
+            let rows = points(axes.map(|axis| &self.ranges[axis]));
             let width = if operation.call.is_some() { access.row_width() } else { 1 };
             let is_read_too = at < operation.result_count() && self.effect == Effect::Accumulate;
             let bytes = operand.as_ref()?.partition.dtype.bytes() << u32::from(is_read_too);
@@ -143,7 +143,7 @@ impl Pattern {
                     let total =
                         if at < operation.result_count() { &mut written } else { &mut read };
                     *total += operand.partition.bytes(number);
-                    largest_piece = largest_piece.max(operand.partition.piece(number).len());
+                    largest_piece = largest_piece.max(operand.partition.elements(number));
                 }
             }
             // A map may overwrite an input.

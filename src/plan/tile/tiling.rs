@@ -5,10 +5,10 @@ use std::ops::Range;
 use std::rc::Rc;
 
 use super::Outline;
-use super::pattern::{Cell, Pattern};
+use super::pattern::{Cell, Effect, Pattern};
 use crate::graph::{DType, aligned};
 use crate::plan::intern;
-use crate::plan::lower::{Operation, OperationId, Program, ValueId};
+use crate::plan::lower::{Access, Operation, OperationId, Program, ValueId};
 
 pub(in crate::plan) type PieceId = usize;
 pub(in crate::plan) type TileId = usize;
@@ -16,7 +16,10 @@ pub(in crate::plan) type TileId = usize;
 #[derive(Clone, Debug)]
 pub(in crate::plan) struct Piece {
     pub value: ValueId,
+    /// Where it would lie if its value's pieces lay side by side.
     pub elements: Range<usize>,
+    /// See [`Strip::rows`](crate::plan::lower::Strip::rows).
+    pub rows: usize,
     pub dtype: DType,
     pub is_in_arena: bool,
 }
@@ -24,6 +27,14 @@ pub(in crate::plan) struct Piece {
 impl Piece {
     pub fn bytes(&self) -> u64 {
         aligned(self.elements.len(), self.dtype)
+    }
+
+    /// An access to the value, as one to this piece's own memory.
+    pub fn localize(&self, access: &Access) -> Access {
+        let start = (self.elements.start / self.rows) as i64;
+        let mut local = Access::position(access.offset - start, access.strides.clone());
+        access.row.iter().for_each(|row| local.add(row, (self.elements.len() / self.rows) as i64));
+        local
     }
 
     /// Where it lies in its value.
@@ -48,6 +59,8 @@ pub(in crate::plan) struct Tiling {
     pub pieces_of: Vec<Range<PieceId>>,
     /// For each operation. Tiles that write one piece have to run in this order.
     pub tiles_of: Vec<Range<TileId>>,
+    /// The most elements that a piece was meant to have.
+    pub piece_len: usize,
     tiles: Vec<Tile>,
     touched: Vec<PieceId>,
     patterns: Vec<Rc<Pattern>>,
@@ -55,13 +68,16 @@ pub(in crate::plan) struct Tiling {
 
 impl Tiling {
     pub fn new(program: &Program, outline: &Outline) -> Self {
-        let mut tiling = Self { patterns: outline.patterns.clone(), ..Self::default() };
+        let (patterns, piece_len) = (outline.patterns.clone(), outline.piece_len);
+        let mut tiling = Self { patterns, piece_len, ..Self::default() };
         for (value, partition) in outline.partitions.iter().enumerate() {
             let (first, is_in_arena) = (tiling.pieces.len(), program.is_in_arena(value));
             if let Some(partition) = partition {
-                let (dtype, pieces) = (partition.dtype, 0..partition.count());
-                let piece = |n| Piece { value, elements: partition.piece(n), dtype, is_in_arena };
-                tiling.pieces.extend(pieces.map(piece));
+                let (dtype, rows) = (partition.dtype, partition.rows);
+                tiling.pieces.extend(partition.cuts.windows(2).map(|cut| {
+                    let elements = cut[0] * rows..cut[1] * rows;
+                    Piece { value, elements, rows, dtype, is_in_arena }
+                }));
             }
             tiling.pieces_of.push(first..tiling.pieces.len());
         }
@@ -147,6 +163,16 @@ impl Tiling {
         self.groups(tile, 0..3)
     }
 
+    /// Gives each tile that clears a piece the time of the first that adds to it, which is the next.
+    pub fn clear_just_in_time(&self, operation: OperationId, times: &mut [f64]) {
+        for next in self.tiles_of[operation].clone().skip(1) {
+            let tile = next - 1;
+            if self.cell(tile).effect == Effect::Clear && self.writes(tile) == self.writes(next) {
+                times[tile] = times[next];
+            }
+        }
+    }
+
     /// `v3.1` is the second piece of the value `v3`.
     pub fn name(&self, piece: PieceId) -> String {
         let value = self.pieces[piece].value;
@@ -158,7 +184,7 @@ impl Tiling {
         let names =
             |pieces: &[PieceId]| Vec::from_iter(pieces.iter().map(|&p| self.name(p))).join(" ");
         let Cell { ranges, effect, .. } = self.cell(tile);
-        let sign = if *effect == super::Effect::Accumulate { "+=" } else { "=" };
+        let sign = if *effect == Effect::Accumulate { "+=" } else { "=" };
         let line =
             format!("{} {sign} {ranges:?} {}", names(self.writes(tile)), names(self.reads(tile)));
         line.trim_end().to_owned()

@@ -109,7 +109,7 @@ impl Walk<'_> {
             state.pins == 1
                 && state.uses.is_empty()
                 && !is_leaving()
-                && piece.elements == written.elements
+                && (&piece.elements, piece.rows) == (&written.elements, written.rows)
                 && piece.dtype.bytes() == written.dtype.bytes()
                 && self.program.operations[tiling.operation(tile)].can_overwrite(piece.value)
         })

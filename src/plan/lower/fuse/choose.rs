@@ -3,6 +3,7 @@
 use rustc_hash::FxHashMap;
 
 use super::call::{dense_base, signature};
+use super::excerpt::store_excerpts;
 use super::index::{Blocked, Domain, through_view};
 use crate::graph::composite::Indexing;
 use crate::graph::{Graph, Hint, Node, NodeId, Op, Profile};
@@ -81,6 +82,7 @@ pub(super) fn stored_nodes(simplified: &Simplified, roots: &[NodeId], profile: &
         }
     }
     let shared = shared_nodes(graph, &stored, &users);
+    store_excerpts(simplified, &users, &shared, &mut stored);
     let hints = &simplified.hints;
     Chooser {
         graph,

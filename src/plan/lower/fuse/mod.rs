@@ -4,6 +4,7 @@
 mod call;
 mod choose;
 mod credit;
+mod excerpt;
 mod index;
 mod nest;
 
@@ -85,6 +86,7 @@ pub(super) fn fuse(simplified: &Simplified, profile: &Profile) -> Result<Program
             origin: simplified.origins[id],
             reason: stored.reason(id),
             grain: 1,
+            strip: None,
         });
     }
     for (mut nest, mut credit) in nests.into_iter().rev() {

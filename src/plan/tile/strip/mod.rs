@@ -1,0 +1,57 @@
+//! Strip: find an axis that runs through many operations, so that the step can take one strip of
+//! it through all of them before the next.
+//!
+//! The axis may be a batch's images, a graph's edges or an image's rows. Whatever couples the strips,
+//! as BatchNorm does, only ends a stage of the [order](order). So a poor choice of axis costs time,
+//! and never changes a result.
+
+mod columns;
+mod cuts;
+mod family;
+mod order;
+
+use std::cmp::Reverse;
+
+pub(super) use cuts::{cuts, following_cuts};
+use family::Family;
+pub(in crate::plan) use order::strip_by_strip;
+
+use crate::graph::Limits;
+use crate::plan::lower::{Dependencies, Program, ValueId};
+
+/// A value begins a family only if it is within this factor of the largest.
+const SEED_RANGE: usize = 16;
+
+/// The program with strips along its outermost long-running axes, and then along the next.
+pub(in crate::plan) fn strip(program: &Program, choice: usize, limits: &Limits) -> Option<Program> {
+    let dependencies = Dependencies::new(program);
+    let mut stripped = program.clone();
+    for seed in seeds(program) {
+        if stripped.values[seed].strip.is_some() {
+            continue;
+        }
+        let families = family::through(&stripped, &dependencies, seed);
+        let greatest = families.iter().map(|family| family.elements).max().unwrap_or(0);
+        let runs_far = |family: &Family| family.elements >= greatest / 4 * 3;
+        match families.into_iter().filter(runs_far).nth(choice) {
+            Some(family) => family.mark(&mut stripped),
+            None if choice > 0 => break,
+            None => {}
+        }
+    }
+    columns::address_by_columns(&mut stripped, limits);
+    stripped.is_stripped().then_some(stripped)
+}
+
+/// The large temporaries of the forward pass, largest first.
+fn seeds(program: &Program) -> Vec<ValueId> {
+    let len = |id: &ValueId| program.values[*id].len();
+    let is_forward =
+        |id: ValueId| program.first_backward.is_none_or(|first| program.values[id].origin < first);
+    let mut seeds =
+        Vec::from_iter((0..program.values.len()).filter(|&id| program.is_temporary(id)));
+    let largest = seeds.iter().map(len).max().unwrap_or(0);
+    seeds.retain(|id| len(id) > 1 && len(id) >= largest / SEED_RANGE);
+    seeds.sort_by_key(|id| (!is_forward(*id), Reverse(len(id))));
+    seeds
+}

@@ -1,0 +1,95 @@
+//! Takes one strip through all of its operations, forward and backward, before the next.
+//!
+//! Each tile gets a time: its stage, plus how far along the axis its strip begins, or else the time
+//! of what it waits for. An operation whose first strip has to wait for most of the others begins a
+//! new stage. Tiles of one time keep the order that they had, so the result is as valid as that.
+
+use crate::plan::lower::{Dependencies, OperationId, Program, ValueId};
+use crate::plan::tile::{Schedule, TileId, Tiling};
+
+/// The share of a stage that an operation may lag by, as halos make it, before it begins the next.
+const MAX_LAG: f64 = 0.5;
+
+pub(in crate::plan) fn strip_by_strip(
+    program: &Program,
+    dependencies: &Dependencies,
+    tiling: &Tiling,
+    within: &Schedule,
+) -> Schedule {
+    let times = times(program, dependencies, tiling);
+    let mut positions = Vec::from_iter(0..within.tiles.len());
+    // Positive floats sort as their bits do.
+    let time = |position: usize| times[within.tiles[position]].to_bits();
+    positions.sort_by_key(|&position| time(position));
+
+    let mut schedule = Schedule::default();
+    let part = |position: usize| (time(position), within.loop_end[position]);
+    for each in positions.chunk_by(|&a, &b| part(a) == part(b)) {
+        schedule.tiles.extend(each.iter().map(|&position| within.tiles[position]));
+        schedule.loop_end.resize(schedule.tiles.len(), schedule.tiles.len());
+    }
+    schedule
+}
+
+struct Clock<'a> {
+    program: &'a Program,
+    tiling: &'a Tiling,
+    stage: f64,
+    /// One for each tile.
+    times: Vec<f64>,
+    /// One for each piece.
+    finished_at: Vec<f64>,
+}
+
+fn times(program: &Program, dependencies: &Dependencies, tiling: &Tiling) -> Vec<f64> {
+    let (times, finished_at) = (vec![0.0; tiling.tile_count()], vec![0.0; tiling.pieces.len()]);
+    let mut clock = Clock { program, tiling, stage: 0.0, times, finished_at };
+    let mut ends = Vec::with_capacity(program.operations.len());
+    for (id, barriers) in dependencies.barriers.iter().enumerate() {
+        let barrier = barriers.iter().map(|&other| ends[other]).fold(0.0, f64::max);
+        if clock.time(id, barrier) >= MAX_LAG {
+            clock.stage += 1.0;
+            clock.time(id, barrier);
+        }
+        tiling.clear_just_in_time(id, &mut clock.times);
+        ends.push(clock.times[tiling.tiles_of[id].clone()].iter().copied().fold(0.0, f64::max));
+    }
+    clock.times
+}
+
+impl Clock<'_> {
+    /// Gives an operation's tiles their times, and returns by how much its first strip is late.
+    fn time(&mut self, id: OperationId, barrier: f64) -> f64 {
+        let (program, tiling, operation) =
+            (self.program, self.tiling, &self.program.operations[id]);
+        let has_strips = |&v: &ValueId| program.values[v].strip.is_some() && tiling.is_cut(v);
+        let result = operation.results().find(has_strips);
+        let inputs = operation.inputs().filter(has_strips);
+        let leader = result.or_else(|| inputs.max_by_key(|&value| program.values[value].len()));
+        let (mut due, mut begun) = (f64::INFINITY, f64::INFINITY);
+        for tile in tiling.tiles_of[id].clone() {
+            let progress = leader.and_then(|value| progress(program, tiling, value, tile));
+            let own = self.stage + progress.unwrap_or(0.0);
+            let awaited = tiling.touches(tile).iter().map(|&piece| self.finished_at[piece]);
+            let time = awaited.fold(own.max(barrier), f64::max);
+            tiling.writes(tile).iter().for_each(|&piece| self.finished_at[piece] = time);
+            self.times[tile] = time;
+            if progress.is_some() {
+                (due, begun) = (due.min(own), begun.min(time));
+            }
+        }
+        let finished = result.map(|value| &self.finished_at[tiling.pieces_of[value].clone()]);
+        let first = finished.map_or(begun, |all| all.iter().copied().fold(f64::INFINITY, f64::min));
+        if due.is_finite() { first - due } else { 0.0 }
+    }
+}
+
+/// How far along the axis the strip begins in which a tile touches `value`.
+fn progress(program: &Program, tiling: &Tiling, value: ValueId, tile: TileId) -> Option<f64> {
+    let mut pieces = tiling.touches(tile).iter().map(|&piece| &tiling.pieces[piece]);
+    let (piece, value) = (pieces.find(|piece| piece.value == value)?, &program.values[value]);
+    let strip = value.strip?;
+    let middle = piece.elements.start.midpoint(piece.elements.end);
+    let step = (middle as u128 * strip.length as u128 / value.len() as u128) as usize;
+    Some((step - step % strip.width(tiling.piece_len)) as f64 / strip.length as f64)
+}
