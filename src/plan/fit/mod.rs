@@ -1,7 +1,8 @@
 //! Fit: the search for a fast way to run a program within a budget.
 //!
-//! It chooses how the widest products are laid out, and which values stay on the device. For each
-//! choice, [`search`] tries a few piece sizes. Arithmetic rules most candidates out before they are tried.
+//! It chooses an axis to take in strips, how the widest products are laid out, and which values stay
+//! on the device. For each choice, [`search`] tries a few piece sizes. Arithmetic rules most
+//! candidates out before they are tried.
 
 mod assign;
 mod candidate;
@@ -35,7 +36,8 @@ const RESIDENT_QUARTERS: [u64; 3] = [0, 2, 3];
 /// How many axes strips are tried along.
 const STRIP_AXES: usize = 2;
 
-const NEGLIGIBLE_PRECISIONS: u64 = 16;
+/// The smallest layout is one without which this many sixths of its size are refused.
+const REFUSED_SIXTHS: u64 = 5;
 
 /// The fastest layout found that takes at most `room` bytes, or else the smallest.
 ///
@@ -51,23 +53,21 @@ pub(super) fn fit(
         by_rows: Search::new(by_rows, profile, observer),
         by_columns: None,
         by_strips: None,
-        observer,
         profile,
-        room,
-        effort: Effort::new(observer),
+        observer,
     };
     let tier = profile.tier.map(|costs| Tier { costs, bytes: profile.tier_bytes });
-    let mut goal = Goal { tier, best: None };
+    let (mut goal, effort) = (Goal { room, tier, best: None }, Effort::new(observer));
     if !profile.optimize {
         let resident = fitter.by_rows.program.clone();
-        return fitter.by_rows.unlimited(&resident, tier, &fitter.effort);
+        return fitter.by_rows.unlimited(&resident, tier, &effort);
     }
-    fitter.try_resident(&mut goal)?;
+    fitter.try_resident(&mut goal, &effort)?;
     if tier.is_some() && !goal.is_met() {
         fitter.by_columns = by_columns().map(|program| Search::new(program, profile, observer));
-        fitter.try_streaming(&mut goal)?;
+        fitter.try_streaming(&mut goal, &effort)?;
     }
-    goal.best.map_or_else(|| fitter.smallest(tier), Ok)
+    goal.best.map_or_else(|| fitter.smallest(room, tier), Ok)
 }
 
 struct Fitter<'a> {
@@ -75,64 +75,36 @@ struct Fitter<'a> {
     by_columns: Option<Search<'a>>,
     /// They are made when they are first needed.
     by_strips: Option<Vec<Search<'a>>>,
-    observer: &'a dyn Observer,
     profile: &'a Profile,
-    room: u64,
-    effort: Effort<'a>,
+    observer: &'a dyn Observer,
 }
 
-impl Fitter<'_> {
-    fn try_resident(&mut self, goal: &mut Goal) -> Result<()> {
+impl<'a> Fitter<'a> {
+    fn by_strips(&mut self) -> &mut [Search<'a>] {
+        let (program, profile, observer) = (&self.by_rows.program, self.profile, self.observer);
+        self.by_strips.get_or_insert_with(|| {
+            let programs = (0..STRIP_AXES).map_while(|choice| strip(program, choice, profile));
+            let programs = programs.inspect(|program| observer.after("strip", program));
+            programs.map(|program| Search::new(program, profile, observer)).collect()
+        })
+    }
+
+    fn try_resident(&mut self, goal: &mut Goal, effort: &Effort) -> Result<()> {
         let program = self.by_rows.program.clone();
-        self.by_rows.improve(&program, self.room, goal, &self.effort)?;
-        if goal.is_pressed() && resident_bytes(&program, &self.profile.limits) < self.room {
-            self.find_strips();
-        }
-        for search in self.by_strips.iter_mut().flatten() {
-            if goal.is_pressed() && !self.effort.is_exhausted() {
-                search.improve(&search.program.clone(), self.room, goal, &self.effort)?;
+        self.by_rows.improve(&program, goal, effort)?;
+        if goal.is_pressed() && resident_bytes(&program, &self.profile.limits) < goal.room {
+            let effort = Effort::new(self.observer);
+            for search in self.by_strips() {
+                if goal.is_pressed() && !effort.is_exhausted() {
+                    search.improve(&search.program.clone(), goal, &effort)?;
+                }
             }
         }
         Ok(())
     }
 
-    fn find_strips(&mut self) {
-        let (program, profile, observer) = (&self.by_rows.program, self.profile, self.observer);
-        self.by_strips.get_or_insert_with(|| {
-            let programs = (0..STRIP_AXES).map_while(|n| strip(program, n, &profile.limits));
-            let programs = programs.inspect(|program| observer.after("strip", program));
-            programs.map(|program| Search::new(program, profile, observer)).collect()
-        });
-    }
-
-    /// The smallest layout in which all that outlives the step is streamed, or else resident.
-    fn smallest_with(&mut self, tier: Option<Tier>) -> Result<Layout> {
-        let (limits, observer) = (&self.profile.limits, self.observer);
-        let precision = resident_bytes(&self.by_rows.program, limits) / 256;
-        let placed = |search: &Search| match tier {
-            Some(_) => Rc::new(keep_resident(&search.program, limits, 0)),
-            None => search.program.clone(),
-        };
-        let (program, effort) = (placed(&self.by_rows), Effort::new(observer));
-        let mut best = self.by_rows.unlimited(&program, tier, &effort)?;
-        best = self.by_rows.smallest(&program, tier, best, precision, &effort)?;
-        if best.arena.bytes() > NEGLIGIBLE_PRECISIONS * precision {
-            self.find_strips();
-            for search in self.by_strips.iter_mut().flatten() {
-                best = search.smallest(
-                    &placed(search),
-                    tier,
-                    best,
-                    precision,
-                    &Effort::new(observer),
-                )?;
-            }
-        }
-        Ok(best)
-    }
-
-    fn try_streaming(&mut self, goal: &mut Goal) -> Result<()> {
-        let (limits, room) = (&self.profile.limits, self.room);
+    fn try_streaming(&mut self, goal: &mut Goal, effort: &Effort) -> Result<()> {
+        let (limits, room) = (&self.profile.limits, goal.room);
         for search in self.by_columns.iter_mut().chain([&mut self.by_rows]) {
             let mut tried = vec![resident_bytes(&search.program, limits)];
             for quarters in RESIDENT_QUARTERS {
@@ -141,38 +113,66 @@ impl Fitter<'_> {
                 let resident = resident_bytes(&streaming, limits);
                 if !tried.contains(&resident) {
                     tried.push(resident);
-                    search.improve(&streaming, room, goal, &self.effort)?;
+                    search.improve(&streaming, goal, effort)?;
                 }
             }
         }
         Ok(())
     }
 
-    /// The smallest layout, which does not depend on the room.
-    fn smallest(mut self, tier: Option<Tier>) -> Result<Layout> {
-        let (resident, limits) = (self.by_rows.program.clone(), &self.profile.limits);
-        let Some(tier) = tier else { return self.smallest_with(None) };
-        let streaming = Rc::new(keep_resident(&resident, limits, 0));
-        let mut wanted = streamed_bytes(&streaming);
-        if wanted <= tier.bytes {
-            let layout = self.smallest_with(Some(tier))?;
-            wanted = layout.tier_bytes();
-            if wanted <= tier.bytes {
-                return Ok(layout);
-            }
+    fn fastest(&mut self, room: u64, tier: Option<Tier>) -> Result<Option<Layout>> {
+        let (mut goal, effort) = (Goal { room, tier, best: None }, Effort::new(self.observer));
+        self.try_resident(&mut goal, &effort)?;
+        if tier.is_some() {
+            self.try_streaming(&mut goal, &effort)?;
         }
-        let layout = self.smallest_with(None)?;
-        if layout.bytes(limits) > self.room {
-            wanted = self.tier_bytes_without_cap(tier)?.unwrap_or(wanted);
-        }
-        Ok(Layout { wanted_tier_bytes: Some(wanted), ..layout })
+        Ok(goal.best)
     }
 
-    /// How large a tier would serve this room, for a refusal to say.
-    fn tier_bytes_without_cap(&mut self, tier: Tier) -> Result<Option<u64>> {
-        let mut goal = Goal { tier: Some(Tier { bytes: u64::MAX, ..tier }), best: None };
-        self.try_resident(&mut goal)?;
-        self.try_streaming(&mut goal)?;
-        Ok(goal.best.map(|best| best.tier_bytes()))
+    /// The smallest layout, which does not depend on the room.
+    fn smallest(mut self, room: u64, tier: Option<Tier>) -> Result<Layout> {
+        let limits = &self.profile.limits;
+        let mut wanted =
+            tier.map(|_| streamed_bytes(&keep_resident(&self.by_rows.program, limits, 0)));
+        let mut streaming = None;
+        if let Some(tier) = tier.filter(|tier| wanted <= Some(tier.bytes)) {
+            let layout = self.smallest_with(Some(tier))?;
+            wanted = Some(layout.tier_bytes()).filter(|&bytes| bytes > tier.bytes);
+            streaming = wanted.is_none().then_some(layout);
+        }
+        let mut layout = streaming.map_or_else(|| self.smallest_with(None), Ok)?;
+        // The search for speed tries what that for size does not, so it has the last word.
+        while let Some(smaller) = self.fastest(layout.bytes(limits) / 6 * REFUSED_SIXTHS, tier)?
+            && smaller.bytes(limits) < layout.bytes(limits)
+        {
+            layout = smaller;
+        }
+        // A refusal says how large a tier would serve this room.
+        if let Some(tier) = tier.filter(|_| wanted.is_some() && layout.bytes(limits) > room) {
+            let uncapped = self.fastest(room, Some(Tier { bytes: u64::MAX, ..tier }))?;
+            wanted = uncapped.map(|layout| layout.tier_bytes()).or(wanted);
+        }
+        Ok(Layout { wanted_tier_bytes: wanted, ..layout })
+    }
+
+    /// The smallest layout in which all that outlives the step is in this tier, or else resident.
+    fn smallest_with(&mut self, tier: Option<Tier>) -> Result<Layout> {
+        let (limits, observer) = (&self.profile.limits, self.observer);
+        let persistent = resident_bytes(&self.by_rows.program, limits);
+        let placed = |search: &Search| match tier {
+            Some(_) => Rc::new(keep_resident(&search.program, limits, 0)),
+            None => search.program.clone(),
+        };
+        let precision = persistent / if tier.is_some() { 256 } else { 32 };
+        let (program, effort) = (placed(&self.by_rows), Effort::new(observer));
+        let mut best = self.by_rows.unlimited(&program, tier, &effort)?;
+        best = self.by_rows.smallest(&program, tier, best, precision, &effort)?;
+        if best.arena.bytes() > persistent / 16 {
+            let effort = Effort::new(observer);
+            for search in self.by_strips() {
+                best = search.smallest(&placed(search), tier, best, precision, &effort)?;
+            }
+        }
+        Ok(best)
     }
 }

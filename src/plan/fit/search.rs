@@ -14,11 +14,16 @@ use crate::plan::Observer;
 use crate::plan::lower::{Dependencies, Program};
 use crate::plan::tile::{Liveness, Outline, Schedule, Tiler, Tiling, order, strip_by_strip};
 
+/// With room to spare, more tiles than this for each operation tell of transient values whose pieces
+/// lie across their users' work, as one large image's channels do.
+const USUAL_TILES: usize = 32;
+
 /// Pieces are large if an arena holds fewer than this.
 const LARGE_PIECES: u64 = 8;
 
-/// The tier that a layout may use, and the fastest layout so far.
+/// What a layout may use, and the fastest so far.
 pub(super) struct Goal {
+    pub room: u64,
     pub tier: Option<Tier>,
     pub best: Option<Layout>,
 }
@@ -28,9 +33,13 @@ impl Goal {
         self.best.as_ref().is_some_and(|best| best.unconstrained)
     }
 
-    /// Whether the best layout, if there is any, pays for a lack of room.
+    /// Whether the best layout, if there is any, pays for a lack of room or for a poor cut.
     pub fn is_pressed(&self) -> bool {
-        self.best.as_ref().is_none_or(|best| best.timeline.constrained)
+        self.best.as_ref().is_none_or(|best| {
+            let usual_tiles = USUAL_TILES * best.program.operations.len();
+            best.timeline.constrained
+                || best.unconstrained && best.timeline.runs.len() > usual_tiles
+        })
     }
 
     /// With transfers counted in full, which a walk can add up as it goes.
@@ -99,15 +108,14 @@ impl<'a> Search<'a> {
         }
     }
 
-    /// Looks for a layout within `room` that is faster than the goal's best.
+    /// Looks for a layout that is faster than the goal's best.
     pub fn improve(
         &mut self,
         program: &Rc<Program>,
-        room: u64,
         goal: &mut Goal,
         effort: &Effort,
     ) -> Result<()> {
-        let arena = room.checked_sub(resident_bytes(program, &self.profile.limits));
+        let arena = goal.room.checked_sub(resident_bytes(program, &self.profile.limits));
         let Some(arena) = arena.filter(|_| goal.admits(streamed_bytes(program))) else {
             return Ok(());
         };
@@ -132,8 +140,9 @@ impl<'a> Search<'a> {
                 Ok(layout) if !goal.is_beaten_by(&layout) => fruitless += 1,
                 // Finer pieces only add launches to a layout that has room to spare.
                 Ok(layout) if !layout.timeline.constrained => {
+                    let is_coarsest = ladder.is_at_top() && !outline.has_strips;
                     let unconstrained =
-                        ladder.is_at_top() && !outline.has_strips && streamed_bytes(program) == 0;
+                        (is_coarsest || goal.is_met()) && streamed_bytes(program) == 0;
                     goal.best = Some(Layout { unconstrained, ..layout });
                     return Ok(());
                 }
@@ -188,7 +197,8 @@ impl<'a> Search<'a> {
             && !effort.is_exhausted()
             && let Some(outline) = ladder.descend(&mut self.tiler, program)
         {
-            let smaller = best.arena.bytes() - best.arena.bytes() / 16 - WORD;
+            let smaller =
+                best.arena.bytes().saturating_sub(precision.max(best.arena.bytes() / 16) + WORD);
             if outline.working_set > smaller || program.is_stripped() && !outline.has_strips {
                 continue;
             }

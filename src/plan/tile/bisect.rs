@@ -10,16 +10,22 @@ use crate::plan::lower::{Access, Operation};
 pub(super) const MAX_POINTS: usize = 1 << 30;
 
 /// How a value is cut into pieces.
-#[derive(Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(super) struct Partition {
     /// From zero to the number of elements in a row.
     pub cuts: Vec<usize>,
     /// See [`Strip::rows`](crate::plan::lower::Strip::rows).
     pub rows: usize,
+    /// Those of the cuts that lie between strips, if they are known.
+    pub between_strips: Vec<usize>,
     pub dtype: DType,
 }
 
 impl Partition {
+    pub fn new(cuts: Vec<usize>, dtype: DType) -> Self {
+        Self { cuts, rows: 1, between_strips: Vec::new(), dtype }
+    }
+
     pub fn count(&self) -> usize {
         self.cuts.len() - 1
     }

@@ -112,7 +112,7 @@ impl<'a> Tiler<'a> {
                 false if program.is_temporary(id) => None,
                 false => Some(self.profile.limits.pages(&value.shape)),
             };
-            partitions.push(cuts.map(|cuts| self.partition(cuts, 1, value.dtype)));
+            partitions.push(cuts.map(|cuts| self.intern(Partition::new(cuts, value.dtype))));
         }
         let mut outline = Outline { partitions, piece_len, ..Outline::default() };
         for (operation, class) in program.operations.iter().zip(self.classes.clone()) {
@@ -142,8 +142,7 @@ impl<'a> Tiler<'a> {
         Some(outline)
     }
 
-    fn partition(&mut self, cuts: Vec<usize>, rows: usize, dtype: DType) -> Rc<Partition> {
-        let partition = Partition { cuts, rows, dtype };
+    fn intern(&mut self, partition: Partition) -> Rc<Partition> {
         self.partitions.get(&partition).cloned().unwrap_or_else(|| {
             let partition = Rc::new(partition);
             self.partitions.insert(partition.clone());
@@ -183,9 +182,14 @@ impl<'a> Tiler<'a> {
             .filter_map(|(at, value)| Some((at, value?)))
             .filter(|&(_, v)| program.is_in_arena(v) && partition(v).is_some_and(|p| p.count() > 1))
             .filter(|&(_, v)| result.strip.is_none() || program.values[v].strip.is_some());
+        let has_rows = |value: usize| program.values[value].rows() > 1;
         let leader = match operation.kind {
             // The latest has the most halos behind it.
-            _ if result.rows() > 1 => cut_inputs.max_by_key(|&(_, value)| value),
+            _ if result.strip.is_some()
+                && operation.inputs().chain(operation.results()).any(has_rows) =>
+            {
+                cut_inputs.max_by_key(|&(_, value)| value)
+            }
             KernelKind::Map | KernelKind::Reduce(_) if !is_table => {
                 cut_inputs.max_by_key(|&(_, value)| program.values[value].len())
             }
@@ -196,25 +200,28 @@ impl<'a> Tiler<'a> {
         Situation { class, operands, leader, limit, strip_width }
     }
 
-    /// Where a temporary result is cut.
-    fn cuts(
+    /// How a temporary result is cut.
+    fn partition(
         &self,
         operation: &Operation,
         result: &Value,
         leader: Option<(&Access, &Partition)>,
         &Situation { limit, strip_width, .. }: &Situation,
-    ) -> Vec<usize> {
+    ) -> Partition {
         let inherited = || nest::inherited_cuts(operation, leader?, result, limit);
         let Some(strip) = result.strip else {
-            return inherited().unwrap_or_else(|| result.cuts(limit));
+            return Partition::new(inherited().unwrap_or_else(|| result.cuts(limit)), result.dtype);
         };
-        let usual = strip::cuts(result, strip, strip_width.unwrap_or(strip.length), limit);
-        let most = self.profile.limits.binding_elements();
-        let followed = match strip.rows {
-            1 => inherited().filter(|cuts| cuts.len() >= usual.len()),
-            _ => leader.and_then(|l| strip::following_cuts(operation, l, result, &usual, most)),
+        let even = strip::even(result, strip, strip_width.unwrap_or(strip.length), limit);
+        let limits = &self.profile.limits;
+        let followed = match leader {
+            Some(leader) if strip.rows.max(leader.1.rows) > 1 => {
+                strip::following(operation, leader, result, limit, limits)
+            }
+            _ => (inherited().filter(|cuts| cuts.len() >= even.cuts.len()))
+                .map(|cuts| Partition::new(cuts, result.dtype)),
         };
-        followed.unwrap_or(usual)
+        followed.unwrap_or(even)
     }
 
     fn solve(
@@ -235,8 +242,9 @@ impl<'a> Tiler<'a> {
             let boxes = call::boxes(operation, call, &operands, limits, limit, max_tiles)?;
             for (at, result) in operation.results().enumerate() {
                 let written = boxes.iter().map(|ranges| operation.accesses[at].footprint(ranges));
-                partitions[at] =
-                    Some(self.partition(cuts_around(written), 1, program.values[result].dtype));
+                partitions[at] = Some(
+                    self.intern(Partition::new(cuts_around(written), program.values[result].dtype)),
+                );
             }
             let partitions = borrowed(&partitions);
             let cell = |ranges: Vec<_>| {
@@ -258,15 +266,16 @@ impl<'a> Tiler<'a> {
                 let leader = situation
                     .leader
                     .and_then(|at| Some((&operation.accesses[at], partitions[at].as_deref()?)));
-                let cuts = self.cuts(operation, result, leader, situation);
-                partitions[0] = Some(self.partition(cuts, result.rows(), result.dtype));
+                let partition = self.partition(operation, result, leader, situation);
+                partitions[0] = Some(self.intern(partition));
             }
             nest::cells(operation, &borrowed(&partitions), limits, max_tiles)?
         };
         // Partial sums are never rounded, so a 16-bit result that is cut along its depth stays wide.
         if cells.iter().any(|cell| cell.effect == Effect::Accumulate) {
             for result in partitions[..count].iter_mut().flatten() {
-                *result = self.partition(result.cuts.clone(), result.rows, result.dtype.widened());
+                *result =
+                    self.intern(Partition { dtype: result.dtype.widened(), ..(**result).clone() });
             }
         }
         let operands = partitions.into_iter().zip(&situation.operands).map(

@@ -311,25 +311,46 @@ impl<'a> Walk<'a> {
             return;
         }
         let Some(next) = next else { return self.free(piece) };
-        let id = self.liveness.tiling.pieces[piece].value;
-        let value = &self.program.values[id];
+        let value = &self.program.values[self.liveness.tiling.pieces[piece].value];
         let awaits_backward =
             !self.liveness.is_backward[self.now] && self.liveness.is_backward[next];
-        let absence = self.liveness.clock[next] - self.liveness.clock[self.now];
-        let is_far = next >= self.liveness.schedule.loop_end[self.now]
-            || absence > MAX_TRANSIENT_WAIT * self.liveness.recipes[piece].seconds;
         let unwanted = match value.hint {
             Some(Hint::Keep) => return,
             Some(Hint::Offload) if awaits_backward && self.can_offload(piece) => {
                 return self.send_away(piece, Way::Offload);
             }
             Some(Hint::Recompute) if awaits_backward => true,
-            _ => value.transient && self.liveness.tiling.is_cut(id) && is_far,
+            _ => self.is_dropped_between(piece, self.now, next),
         };
         if unwanted && self.can_recompute(piece, next) {
             self.send_away(piece, Way::Recompute(next));
         } else {
             self.offer(piece, next);
+        }
+    }
+
+    /// Whether a piece is transient, and would wait too long from one position to another.
+    fn is_dropped_between(&self, piece: PieceId, from: usize, to: usize) -> bool {
+        let Liveness { tiling, schedule, clock, recipes, .. } = self.liveness;
+        let value = tiling.pieces[piece].value;
+        let is_far = || {
+            to >= schedule.loop_end[from]
+                || clock[to] - clock[from] > MAX_TRANSIENT_WAIT * recipes[piece].seconds
+        };
+        self.program.values[value].transient && tiling.is_cut(value) && is_far()
+    }
+
+    /// Books the inputs of a transient piece for its return, while they are still there. A halo keeps
+    /// it until the next strip, and by then they would be gone.
+    fn foresee_drop(&mut self, piece: PieceId) {
+        if self.liveness.tiling.pieces[piece].rows == 1 {
+            return;
+        }
+        let uses = || self.pieces[piece].uses.iter().rev().copied();
+        let mut gaps = std::iter::once(self.now).chain(uses()).zip(uses());
+        let gap = gaps.find(|&(from, to)| self.is_dropped_between(piece, from, to));
+        if let Some((_, to)) = gap.filter(|gap| gap.1 <= self.liveness.recipes[piece].expires) {
+            self.book(piece, to);
         }
     }
 

@@ -18,6 +18,9 @@ impl Walk<'_> {
                 self.transfer(piece, true);
             }
         }
+        if begins {
+            self.foresee_drop(writes[0]);
+        }
         let donor = if begins { self.dying_input(tile) } else { None };
         if begins {
             self.begin(writes, donor)?;

@@ -13,7 +13,7 @@ use crate::plan::rewrite::Simplified;
 /// The most nodes in one fused expression.
 const MAX_FUSED_NODES: usize = 128;
 
-/// A computed value is stored before a broadcast that repeats it at least this often...
+/// A computed value is stored before a broadcast or padding that makes it this many times as large...
 const MIN_REPEATS: usize = 16;
 /// ...unless it has more elements than this, when the memory is worth more than the arithmetic.
 const MAX_REPEATED_LEN: usize = 1 << 18;
@@ -194,7 +194,7 @@ impl Chooser<'_> {
             if users[id] == 0 {
                 continue;
             }
-            if node.op == Op::Expand {
+            if matches!(node.op, Op::Expand | Op::Pad { .. }) {
                 self.store_if_repeated(node.inputs[0], node.len());
             }
             // A call has no expression, however many operands it has.

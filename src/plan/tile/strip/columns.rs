@@ -3,21 +3,22 @@
 //! Seen as a matrix whose rows are one pitch long, such a value is cut into blocks of columns, and
 //! each block is stored densely. An access then has a column, by which it is tiled, and a row.
 
-use crate::graph::Limits;
+use crate::graph::Profile;
 use crate::graph::kernel::{Bounds, KernelKind};
 use crate::plan::lower::{Access, Operation, Program, Value};
 
 /// Rewrites the accesses to such values. One that cannot be addressed so loses its strips.
-pub(super) fn address_by_columns(program: &mut Program, limits: &Limits) {
+pub(super) fn address_by_columns(program: &mut Program, profile: &Profile) {
     let Program { values, operations, .. } = program;
     // A piece has at least one column.
-    for value in values.iter_mut().filter(|value| value.rows() > limits.binding_elements()) {
+    for value in values.iter_mut().filter(|value| value.rows() > profile.limits.binding_elements())
+    {
         value.strip = None;
     }
     for operation in operations.iter_mut() {
         for at in 0..operation.accesses.len() {
             if let Some(pitch) = inner_pitch(values, &operation.accesses[at]) {
-                end_loops_with_rows(operation, at, pitch);
+                end_loops_with_rows(operation, at, pitch, profile.products.folds_axes);
             }
         }
         for access in &operation.accesses {
@@ -46,7 +47,7 @@ fn inner_pitch(values: &[Value], access: &Access) -> Option<i64> {
 }
 
 /// Splits a loop that takes an access over several whole rows.
-fn end_loops_with_rows(operation: &mut Operation, at: usize, pitch: i64) {
+fn end_loops_with_rows(operation: &mut Operation, at: usize, pitch: i64, folds_axes: bool) {
     let access = &operation.accesses[at];
     let found = (0..operation.extents.len()).find_map(|axis| {
         let stride = Some(access.strides[axis].abs()).filter(|&s| s != 0 && pitch % s == 0)?;
@@ -54,8 +55,8 @@ fn end_loops_with_rows(operation: &mut Operation, at: usize, pitch: i64) {
         (inner > 1 && extent > inner && extent.is_multiple_of(inner)).then_some((axis, inner))
     });
     let Some((axis, inner)) = found.filter(|_| operation.call.is_none()) else { return };
-    // A product's last axes have fixed roles, so its new one is a batch.
-    let place = if operation.kind == KernelKind::Matmul { 0 } else { axis };
+    // Unless the device folds axes, a product's last ones have fixed roles, and a new one is a batch.
+    let place = if operation.kind == KernelKind::Matmul && !folds_axes { 0 } else { axis };
     let outer = std::mem::replace(&mut operation.extents[axis], inner) / inner;
     operation.extents.insert(place, outer);
     operation.parallel += usize::from(place < operation.parallel || place < axis);

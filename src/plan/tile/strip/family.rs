@@ -29,7 +29,17 @@ pub(super) fn through(
     dependencies: &Dependencies,
     seed: ValueId,
 ) -> Vec<Family> {
-    let families = pitches(&program.values[seed]).into_iter().take(MAX_AXES);
+    // A product's result has merged axes that only the loops of its users tell apart.
+    let (value, mut all) = (&program.values[seed], pitches(&program.values[seed]));
+    for &reader in &dependencies.readers[seed] {
+        let accesses = program.operations[reader].reads().iter().filter(|a| a.value == Some(seed));
+        let strides =
+            accesses.flat_map(|access| &access.strides).map(|s| s.unsigned_abs() as usize);
+        all.extend(strides.filter(|&stride| stride > 1 && value.len().is_multiple_of(stride)));
+    }
+    all.sort_unstable_by(|a, b| b.cmp(a));
+    all.dedup();
+    let families = all.into_iter().take(MAX_AXES);
     let families = families.map(|pitch| Family::trace(program, dependencies, seed, pitch));
     families.filter(|family| (2..usize::MAX).contains(&family.length)).collect()
 }

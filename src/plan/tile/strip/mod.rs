@@ -12,18 +12,22 @@ mod order;
 
 use std::cmp::Reverse;
 
-pub(super) use cuts::{cuts, following_cuts};
+pub(super) use cuts::{even, following};
 use family::Family;
 pub(in crate::plan) use order::strip_by_strip;
 
-use crate::graph::Limits;
+use crate::graph::Profile;
 use crate::plan::lower::{Dependencies, Program, ValueId};
 
 /// A value begins a family only if it is within this factor of the largest.
 const SEED_RANGE: usize = 16;
 
 /// The program with strips along its outermost long-running axes, and then along the next.
-pub(in crate::plan) fn strip(program: &Program, choice: usize, limits: &Limits) -> Option<Program> {
+pub(in crate::plan) fn strip(
+    program: &Program,
+    choice: usize,
+    profile: &Profile,
+) -> Option<Program> {
     let dependencies = Dependencies::new(program);
     let mut stripped = program.clone();
     for seed in seeds(program) {
@@ -39,7 +43,7 @@ pub(in crate::plan) fn strip(program: &Program, choice: usize, limits: &Limits) 
             None => {}
         }
     }
-    columns::address_by_columns(&mut stripped, limits);
+    columns::address_by_columns(&mut stripped, profile);
     stripped.is_stripped().then_some(stripped)
 }
 
