@@ -72,25 +72,11 @@ impl<const AXES: usize> Convolution<AXES> {
         size: impl PerAxis,
         options: Conv,
     ) -> Self {
-        assert!(options.bias.is_none(), "conv: a layer's bias is its field `bias`, not an option");
         let groups = options.groups;
-        let divides = groups > 0 && inputs.is_multiple_of(groups) && outputs.is_multiple_of(groups);
-        assert!(
-            divides,
-            "conv: {groups} groups do not divide {inputs} inputs and {outputs} outputs"
-        );
-        let size = match size.into_vec()[..] {
-            [length] => vec![length; AXES],
-            ref lengths => lengths.to_vec(),
-        };
-        assert!(size.len() == AXES, "conv: a kernel of {size:?} does not have {AXES} axes");
-        let shape = [&[outputs, inputs / groups], &size[..]].concat();
-        let init = Init::for_fan_in(shape[1..].iter().product());
-        Self {
-            weight: init.param(device, &shape),
-            bias: Some(init.param(device, [outputs])),
-            options,
-        }
+        let size =
+            checked_kernel("conv", AXES, [inputs, outputs], size, groups, options.bias.as_ref());
+        let (weight, bias) = parameters(device, [outputs, inputs / groups], &size, outputs);
+        Self { weight, bias: Some(bias), options }
     }
 
     /// The layer without its bias.
@@ -108,4 +94,41 @@ impl<const AXES: usize> Convolution<AXES> {
             .fold(self.options.clone(), |options, bias| options.bias(&bias.tensor()));
         x.convolve("conv", AXES, &self.weight.tensor(), &options)
     }
+}
+
+/// The kernel's length on each axis, if a layer's arguments fit each other.
+#[track_caller]
+pub(super) fn checked_kernel(
+    operator: &str,
+    axes: usize,
+    [inputs, outputs]: [usize; 2],
+    size: impl PerAxis,
+    groups: usize,
+    bias: Option<&Tensor>,
+) -> Vec<usize> {
+    assert!(bias.is_none(), "{operator}: a layer's bias is its field `bias`, not an option");
+    let divides = groups > 0 && inputs.is_multiple_of(groups) && outputs.is_multiple_of(groups);
+    assert!(
+        divides,
+        "{operator}: {groups} groups do not divide {inputs} inputs and {outputs} outputs"
+    );
+    let size = match size.into_vec()[..] {
+        [length] => vec![length; axes],
+        ref lengths => lengths.to_vec(),
+    };
+    assert!(size.len() == axes, "{operator}: a kernel of {size:?} does not have {axes} axes");
+    size
+}
+
+/// A weight `[*channels, *size]` and a bias, with PyTorch's initial values.
+#[track_caller]
+pub(super) fn parameters(
+    device: &Device,
+    channels: [usize; 2],
+    size: &[usize],
+    outputs: usize,
+) -> (Param, Param) {
+    let shape = [&channels, size].concat();
+    let init = Init::for_fan_in(shape[1..].iter().product());
+    (init.param(device, &shape), init.param(device, [outputs]))
 }

@@ -4,6 +4,7 @@ use super::Upstream;
 use crate::Result;
 use crate::graph::{Composite, Window};
 use crate::tensor::ops::window::{Sliding, sliding_setters};
+use crate::tensor::spatial::PadMode;
 use crate::tensor::{Operand, PerAxis, Tensor};
 
 /// The options of a convolution.
@@ -19,13 +20,14 @@ use crate::tensor::{Operand, PerAxis, Tensor};
 #[must_use]
 pub struct Conv {
     sliding: Sliding,
+    padding_mode: PadMode,
     pub(crate) groups: usize,
     pub(crate) bias: Option<Tensor>,
 }
 
 impl Default for Conv {
     fn default() -> Self {
-        Self { sliding: Sliding::default(), groups: 1, bias: None }
+        Self { sliding: Sliding::default(), padding_mode: PadMode::Zeros, groups: 1, bias: None }
     }
 }
 
@@ -35,7 +37,20 @@ impl Conv {
         Self::default()
     }
 
-    sliding_setters!("The zeros added at both ends of each spatial axis.");
+    sliding_setters!("The elements added at both ends of each spatial axis.");
+
+    /// Pads so that the result has the input's size: PyTorch's `padding="same"`. An odd element goes
+    /// at the end, and the stride must be 1.
+    pub fn padding_same(mut self) -> Self {
+        self.sliding.same = true;
+        self
+    }
+
+    /// What the padding holds, if not zeros.
+    pub fn padding_mode(mut self, mode: PadMode) -> Self {
+        self.padding_mode = mode;
+        self
+    }
 
     /// Convolves this many equal groups of channels apart from each other.
     pub fn groups(mut self, groups: usize) -> Self {
@@ -81,7 +96,7 @@ impl Tensor {
     ) -> Self {
         self.expect_float(operator, "input");
         weight.expect_float(operator, "weight");
-        let (x, groups) = (
+        let (mut x, groups) = (
             if self.rank() == axes + 1 { self.unsqueeze(0) } else { self.clone() },
             options.groups,
         );
@@ -96,21 +111,35 @@ impl Tensor {
             weight.shape()
         );
 
-        let outputs = weight.size(0);
-        let windows = options.sliding.over(operator, x.shape(), axes, &weight.shape()[2..]);
-        let mut y =
-            x.autocast_factor().correlate(&weight.autocast_factor(), &windows).autocast_result();
-
-        if let Some(bias) = &options.bias {
-            assert!(
-                bias.shape() == [outputs],
-                "{operator}: bias {:?} does not fit weight {:?}",
-                bias.shape(),
-                weight.shape()
-            );
-            y = (&y + bias.reshape([vec![outputs], vec![1; axes]].concat())).cast(y.dtype());
+        let mut windows = options.sliding.over(operator, x.shape(), axes, &weight.shape()[2..]);
+        if options.padding_mode != PadMode::Zeros {
+            for (axis, window) in (2..).zip(&mut windows) {
+                x = x.padded(operator, axis, options.sliding.margins(window), options.padding_mode);
+                window.padding = 0;
+            }
         }
+        let y = x.autocast_factor().correlate(&weight.autocast_factor(), &windows);
+        let y = y.autocast_result().biased(operator, options.bias.as_ref(), weight);
         if self.rank() == x.rank() { y } else { y.squeeze(0) }
+    }
+
+    /// Adds a bias to the channels that `weight` has made.
+    #[track_caller]
+    pub(in crate::tensor) fn biased(
+        self,
+        operator: &str,
+        bias: Option<&Self>,
+        weight: &Self,
+    ) -> Self {
+        let Some(bias) = bias else { return self };
+        assert!(
+            bias.shape() == [self.size(1)],
+            "{operator}: bias {:?} does not fit weight {:?}",
+            bias.shape(),
+            weight.shape()
+        );
+        (&self + bias.reshape([bias.shape(), &vec![1; self.rank() - 2]].concat()))
+            .cast(self.dtype())
     }
 
     /// The convolution of `[N, C, ..]`, in `f32`. The shapes tell how many groups it has.
@@ -127,9 +156,32 @@ impl Tensor {
         y
     }
 
+    /// The transpose of a convolution that [is transposable](is_transposable) and whose input has
+    /// `shape`: a convolution with the weight turned round.
+    #[track_caller]
+    pub(in crate::tensor) fn correlate_flipped(
+        &self,
+        weight: &Self,
+        windows: &[Window],
+        shape: &[usize],
+    ) -> Self {
+        let (channels, sizes) = (weight.size(1), &weight.shape()[2..]);
+        let groups = shape[1] / channels;
+        let outputs = weight.size(0) / groups;
+        let swapped =
+            weight.reshape([groups, outputs, channels, sizes.iter().product()]).transpose(1, 2);
+        let flipped = swapped.flip(3).reshape([&[groups * channels, outputs], sizes].concat());
+        let transposed = |(window, &count): (&Window, &usize)| Window {
+            padding: window.span() - 1 - window.padding,
+            count,
+            ..*window
+        };
+        self.correlate(&flipped, &Vec::from_iter(windows.iter().zip(&shape[2..]).map(transposed)))
+    }
+
     /// `[N, groups, depth, positions]`: a column for each window.
     #[track_caller]
-    fn columns(&self, groups: usize, windows: &[Window]) -> Self {
+    pub(in crate::tensor) fn columns(&self, groups: usize, windows: &[Window]) -> Self {
         let (axes, channels) = (windows.len(), self.size(1) / groups);
         let depth = channels * windows.iter().map(|window| window.size).product::<usize>();
         let matrices = [self.size(0), groups, depth, windows.iter().map(|w| w.count).product()];
@@ -147,7 +199,11 @@ fn groups(x: &Tensor, weight: &Tensor) -> usize {
 }
 
 /// Whether the input's gradient is best found as a convolution too, which must not unfold far more.
-pub(super) fn is_transposable(windows: &[Window], input: &[usize], outputs: usize) -> bool {
+pub(in crate::tensor) fn is_transposable(
+    windows: &[Window],
+    input: &[usize],
+    outputs: usize,
+) -> bool {
     windows.iter().all(|window| window.stride == 1 && window.padding < window.span())
         && windows.iter().any(|window| window.size > 1)
         && (1..=2 * input[1]).contains(&outputs)
@@ -161,24 +217,9 @@ pub(super) fn gradients(conv: &Composite, upstream: &Upstream) -> Result<Vec<Opt
     };
     let g = upstream.gradient(0);
     Ok(vec![
-        upstream.is_wanted[0].then(|| input_gradient(&g, x, weight, windows)),
+        upstream.is_wanted[0].then(|| g.correlate_flipped(weight, windows, x.shape())),
         upstream.is_wanted[1].then(|| weight_gradient(&g, x, weight, windows)),
     ])
-}
-
-/// The result's gradient, convolved with the weight turned round.
-fn input_gradient(g: &Tensor, x: &Tensor, weight: &Tensor, windows: &[Window]) -> Tensor {
-    let (groups, sizes) = (groups(x, weight), &weight.shape()[2..]);
-    let (outputs, channels) = (weight.size(0) / groups, weight.size(1));
-    let swapped =
-        weight.reshape([groups, outputs, channels, sizes.iter().product()]).transpose(1, 2);
-    let flipped = swapped.flip(3).reshape([&[groups * channels, outputs], sizes].concat());
-    let transposed = |(window, &count): (&Window, &usize)| Window {
-        padding: window.span() - 1 - window.padding,
-        count,
-        ..*window
-    };
-    g.correlate(&flipped, &Vec::from_iter(windows.iter().zip(&x.shape()[2..]).map(transposed)))
 }
 
 fn weight_gradient(g: &Tensor, x: &Tensor, weight: &Tensor, windows: &[Window]) -> Tensor {

@@ -2,6 +2,7 @@
 
 use crate::graph::shape::with_axis;
 use crate::graph::{Derivative, Op, Window};
+use crate::runtime::Origin;
 use crate::tensor::Tensor;
 
 /// The settings that convolutions and pools share. Each has one entry, or one for each axis.
@@ -12,11 +13,13 @@ pub(in crate::tensor) struct Sliding {
     pub dilation: Vec<usize>,
     /// Whether a last window may hang over the end.
     pub ceil_mode: bool,
+    /// Whether there is a window for each element, with whatever padding that takes.
+    pub same: bool,
 }
 
 impl Default for Sliding {
     fn default() -> Self {
-        Self { stride: vec![1], padding: vec![0], dilation: vec![1], ceil_mode: false }
+        Self { stride: vec![1], padding: vec![0], dilation: vec![1], ceil_mode: false, same: false }
     }
 }
 
@@ -32,6 +35,7 @@ macro_rules! sliding_setters {
         #[doc = $padding]
         pub fn padding(mut self, padding: impl PerAxis) -> Self {
             self.sliding.padding = padding.into_vec();
+            self.sliding.same = false;
             self
         }
 
@@ -46,6 +50,36 @@ macro_rules! sliding_setters {
 pub(in crate::tensor) use sliding_setters;
 
 impl Sliding {
+    /// One window of `sizes` along the `axis`-th of `axes` spatial axes.
+    #[track_caller]
+    pub fn along(&self, operator: &str, axis: usize, axes: usize, sizes: &[usize]) -> Window {
+        let settings = [sizes, &self.stride, &self.dilation, &self.padding];
+        let complete = settings.iter().all(|setting| [1, axes].contains(&setting.len()));
+        assert!(
+            complete,
+            "{operator}: each setting needs 1 or {axes} entries: size {sizes:?}, {self:?}"
+        );
+        let [size, stride, dilation, padding] =
+            settings.map(|setting| setting[axis % setting.len()]);
+        let positive = size.min(stride).min(dilation) > 0;
+        assert!(
+            positive,
+            "{operator}: size, stride and dilation must not be zero: size {sizes:?}, {self:?}"
+        );
+        assert!(
+            stride == 1 || !self.same,
+            "{operator}: padding to the same size needs stride 1, not {:?}",
+            self.stride
+        );
+        let padding = if self.same { (size - 1) * dilation / 2 } else { padding };
+        Window { size, stride, dilation, padding, count: 1 }
+    }
+
+    /// The padding before and after the axis of a window. An odd element goes after it.
+    pub fn margins(&self, window: &Window) -> [usize; 2] {
+        [window.padding, if self.same { window.span() / 2 } else { window.padding }]
+    }
+
     /// The windows of `sizes` over the last `axes` axes of `shape`.
     #[track_caller]
     pub fn over(
@@ -57,23 +91,10 @@ impl Sliding {
     ) -> Vec<Window> {
         let mut windows = Vec::new();
         for (axis, &length) in shape[shape.len() - axes..].iter().enumerate() {
-            let settings = [sizes, &self.stride, &self.dilation, &self.padding];
-            let complete = settings.iter().all(|setting| [1, axes].contains(&setting.len()));
-            assert!(
-                complete,
-                "{operator}: each setting needs 1 or {axes} entries: size {sizes:?}, {self:?}"
-            );
-            let [size, stride, dilation, padding] =
-                settings.map(|setting| setting[axis % setting.len()]);
-            let positive = size.min(stride).min(dilation) > 0;
-            assert!(
-                positive,
-                "{operator}: size, stride and dilation must not be zero: size {sizes:?}, {self:?}"
-            );
-
+            let window = self.along(operator, axis, axes, sizes);
+            let (stride, [padding, after]) = (window.stride, self.margins(&window));
             let overhang = if self.ceil_mode { stride - 1 } else { 0 };
-            let Some(slack) =
-                (length + 2 * padding + overhang).checked_sub((size - 1) * dilation + 1)
+            let Some(slack) = (padding + length + after + overhang).checked_sub(window.span())
             else {
                 panic!(
                     "{operator}: a window of {sizes:?} is larger than the padded input {shape:?}"
@@ -83,7 +104,7 @@ impl Sliding {
             let starts_late =
                 self.ceil_mode && slack >= stride && slack / stride * stride >= length + padding;
             let count = slack / stride + usize::from(!starts_late);
-            windows.push(Window { size, stride, dilation, padding, count });
+            windows.push(Window { count, ..window });
         }
         windows
     }
@@ -123,6 +144,44 @@ impl Tensor {
             view.shape(),
             view.dtype(),
         )
+    }
+
+    /// [`windows`](Self::windows) along any one axis. The last axis of the result runs through each.
+    #[track_caller]
+    pub(in crate::tensor) fn windows_along(&self, axis: usize, window: Window) -> Self {
+        // Moving the axis to the end instead would store the gradient transposed.
+        let single = |&count: &usize| Window { size: 1, stride: 1, dilation: 1, padding: 0, count };
+        let shape = [&with_axis(self.shape(), axis, window.count)[..], &[window.size]].concat();
+        if shape.contains(&0) {
+            return self.reshape(shape);
+        }
+        let windows = [window].into_iter().chain(self.shape()[axis + 1..].iter().map(single));
+        self.windows(&Vec::from_iter(windows), None).reshape(shape)
+    }
+
+    /// Adds up windows whose elements are in the order `[*leading, *sizes, *counts]`, into
+    /// `[*leading, *lengths]`. What falls into the padding is dropped.
+    #[track_caller]
+    pub(in crate::tensor) fn overlap_columns(
+        &self,
+        leading: &[usize],
+        windows: &[Window],
+        lengths: &[usize],
+    ) -> Self {
+        let (first, axes) = (leading.len(), windows.len());
+        let each = |field: fn(&Window) -> usize| Vec::from_iter(windows.iter().map(field));
+        let split = self.reshape([leading, &each(|w| w.size), &each(|w| w.count)].concat());
+        let counts_first =
+            (0..first).chain(first + axes..first + 2 * axes).chain(first..first + axes);
+        let (view, covered) = (split.permute(Vec::from_iter(counts_first)), each(Window::reach));
+        let steps = Vec::from_iter(windows.iter().map(|window| [window.stride, window.dilation]));
+        let mut sum =
+            Origin::caller().pin(|| view.overlap_windows(&steps, &[leading, &covered].concat()));
+        for ((axis, window), &length) in (first as isize..).zip(windows).zip(lengths) {
+            let uncovered = (window.padding + length).saturating_sub(window.reach());
+            sum = sum.pad(axis, 0, uncovered).narrow(axis, window.padding, length);
+        }
+        sum
     }
 
     /// The gradient of windows: adds them up where they overlap, into `shape`.
