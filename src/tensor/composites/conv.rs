@@ -144,7 +144,7 @@ impl Tensor {
 
     /// The convolution of `[N, C, ..]`, in `f32`. The shapes tell how many groups it has.
     #[track_caller]
-    fn correlate(&self, weight: &Self, windows: &[Window]) -> Self {
+    pub(in crate::tensor) fn correlate(&self, weight: &Self, windows: &[Window]) -> Self {
         let (batch, outputs, groups) = (self.size(0), weight.size(0), groups(self, weight));
         let columns = self.columns(groups, windows);
         let filters = [groups, outputs / groups, columns.size(2)];
@@ -156,36 +156,14 @@ impl Tensor {
         y
     }
 
-    /// The transpose of a convolution that [is transposable](is_transposable) and whose input has
-    /// `shape`: a convolution with the weight turned round.
-    #[track_caller]
-    pub(in crate::tensor) fn correlate_flipped(
-        &self,
-        weight: &Self,
-        windows: &[Window],
-        shape: &[usize],
-    ) -> Self {
-        let (channels, sizes) = (weight.size(1), &weight.shape()[2..]);
-        let groups = shape[1] / channels;
-        let outputs = weight.size(0) / groups;
-        let swapped =
-            weight.reshape([groups, outputs, channels, sizes.iter().product()]).transpose(1, 2);
-        let flipped = swapped.flip(3).reshape([&[groups * channels, outputs], sizes].concat());
-        let transposed = |(window, &count): (&Window, &usize)| Window {
-            padding: window.span() - 1 - window.padding,
-            count,
-            ..*window
-        };
-        self.correlate(&flipped, &Vec::from_iter(windows.iter().zip(&shape[2..]).map(transposed)))
-    }
-
     /// `[N, groups, depth, positions]`: a column for each window.
     #[track_caller]
     pub(in crate::tensor) fn columns(&self, groups: usize, windows: &[Window]) -> Self {
         let (axes, channels) = (windows.len(), self.size(1) / groups);
         let depth = channels * windows.iter().map(|window| window.size).product::<usize>();
         let matrices = [self.size(0), groups, depth, windows.iter().map(|w| w.count).product()];
-        if windows.iter().all(|w| (w.size, w.stride, w.padding) == (1, 1, 0)) {
+        let mut lengths = windows.iter().zip(&self.shape()[2..]);
+        if lengths.all(|(w, &length)| (w.size, w.stride, w.padding, w.count) == (1, 1, 0, length)) {
             return self.reshape(matrices);
         }
         let sizes_first: Vec<usize> =
@@ -199,11 +177,7 @@ fn groups(x: &Tensor, weight: &Tensor) -> usize {
 }
 
 /// Whether the input's gradient is best found as a convolution too, which must not unfold far more.
-pub(in crate::tensor) fn is_transposable(
-    windows: &[Window],
-    input: &[usize],
-    outputs: usize,
-) -> bool {
+pub(super) fn is_transposable(windows: &[Window], input: &[usize], outputs: usize) -> bool {
     windows.iter().all(|window| window.stride == 1 && window.padding < window.span())
         && windows.iter().any(|window| window.size > 1)
         && (1..=2 * input[1]).contains(&outputs)
@@ -217,9 +191,24 @@ pub(super) fn gradients(conv: &Composite, upstream: &Upstream) -> Result<Vec<Opt
     };
     let g = upstream.gradient(0);
     Ok(vec![
-        upstream.is_wanted[0].then(|| g.correlate_flipped(weight, windows, x.shape())),
+        upstream.is_wanted[0].then(|| input_gradient(&g, x, weight, windows)),
         upstream.is_wanted[1].then(|| weight_gradient(&g, x, weight, windows)),
     ])
+}
+
+/// The result's gradient, convolved with the weight turned round.
+fn input_gradient(g: &Tensor, x: &Tensor, weight: &Tensor, windows: &[Window]) -> Tensor {
+    let (groups, sizes) = (groups(x, weight), &weight.shape()[2..]);
+    let (outputs, channels) = (weight.size(0) / groups, weight.size(1));
+    let swapped =
+        weight.reshape([groups, outputs, channels, sizes.iter().product()]).transpose(1, 2);
+    let flipped = swapped.flip(3).reshape([&[groups * channels, outputs], sizes].concat());
+    let transposed = |(window, &count): (&Window, &usize)| Window {
+        padding: window.span() - 1 - window.padding,
+        count,
+        ..*window
+    };
+    g.correlate(&flipped, &Vec::from_iter(windows.iter().zip(&x.shape()[2..]).map(transposed)))
 }
 
 fn weight_gradient(g: &Tensor, x: &Tensor, weight: &Tensor, windows: &[Window]) -> Tensor {

@@ -135,10 +135,8 @@ impl GridSample {
             }
             GridMode::Cubic => {
                 let offsets = offsets(4) - 1;
-                [
-                    self.bring_inside(&(floor + &offsets), length),
-                    cubic(&(fraction - offsets), -0.75),
-                ]
+                let samples = self.bring_inside(&(floor + &offsets), length);
+                [samples, cubic(&(fraction - offsets), -0.75)]
             }
         }
     }
@@ -189,9 +187,12 @@ impl Tensor {
         let (axes, lengths) = (self.rank() - 2, &self.shape()[2..]);
         let points = &grid.shape()[1..=axes];
         let lifted = [&[self.size(0), 1], &vec![1; axes][..], points].concat();
+        // The planner would cut so long an expression by storing every channel's neighbours.
+        let is_long = axes > 2 || options.mode == GridMode::Cubic;
         let along = |n: usize| {
             let coordinates = grid.select(-1, axes - 1 - n).cast(DType::F32).reshape(&lifted);
-            let [position, weight] = options.taps(&coordinates, lengths[n], 2 + n);
+            let taps = options.taps(&coordinates, lengths[n], 2 + n);
+            let [position, weight] = taps.map(|tap| if is_long { tap.transient() } else { tap });
             let position = position.cast(DType::I32);
             let index = position.maximum(0).minimum(lengths[n] as i32 - 1);
             (index.eq(position), index, weight)

@@ -187,9 +187,7 @@ impl Tensor {
     fn nearest(&self, resizings: &[Resizing], offset: f64) -> Self {
         let (mut x, mut repeats) = (self.clone(), vec![1; self.rank()]);
         for &Resizing { axis, length, count, step } in resizings {
-            if count == length
-                || (count.is_multiple_of(length) && step == length as f64 / count as f64)
-            {
+            if count.is_multiple_of(length) && step == length as f64 / count as f64 {
                 repeats[axis] = count / length;
             } else if step.fract() == 0.0 {
                 let first = (offset * step) as usize;
@@ -214,7 +212,7 @@ impl Tensor {
     fn filter_along(&self, resizing: &Resizing, options: &Interpolate) -> Self {
         let &Resizing { axis, length, count, step } = resizing;
         let is_cubic = options.mode == InterpolateMode::Cubic;
-        // As in PyTorch, only the plain cubic heeds a factor that leaves the length as it is.
+        // As in PyTorch, of these only the plain cubic heeds a factor that leaves the length as it is.
         if count == length && (step == 1.0 || !is_cubic || options.antialias) {
             return self.clone();
         }

@@ -1,8 +1,13 @@
-//! Transposed convolutions: each input is multiplied into a patch, and the patches are added up.
+//! Transposed convolutions.
+//!
+//! The results that lie a stride apart, a *phase*, are a plain convolution with some of the weights.
+//! So no zeros are woven into the input, and the planner has nothing new to tile.
+
+use std::ops::Range;
 
 use super::for_each_axis;
 use crate::graph::Window;
-use crate::tensor::composites::conv::is_transposable;
+use crate::runtime::Origin;
 use crate::tensor::ops::window::{Sliding, sliding_setters};
 use crate::tensor::{Operand, PerAxis, Tensor};
 
@@ -94,8 +99,8 @@ impl Tensor {
     /// `[C, outputs / groups, size]`. The result's length is
     /// `(L - 1) * stride - 2 * padding + (size - 1) * dilation + output_padding + 1`.
     ///
-    /// A stride costs no multiplications by zero, and overlapping patches exist at most a few
-    /// megabytes at a time, in both passes, at any budget.
+    /// A stride costs no multiplications by zero, and nothing is unfolded but a few megabytes at
+    /// a time, in both passes, at any budget.
     #[track_caller]
     pub fn conv_transpose1d(&self, weight: impl Operand, options: ConvTranspose) -> Self {
         let operator = "conv_transpose1d";
@@ -140,30 +145,115 @@ impl Tensor {
         );
 
         let (windows, lengths) = options.windows(operator, self.shape(), &weight.shape()[2..]);
-        let shape = [&[x.size(0), weight.size(1) * groups], &lengths[..]].concat();
         let (x, factor) = (x.autocast_factor(), weight.autocast_factor());
-        let y = match is_transposable(&windows, &shape, x.size(1)) {
-            true => x.correlate_flipped(&factor, &windows, &shape),
-            false => x.patches(&factor, groups, &windows).overlap_columns(
-                &shape[..2],
-                &windows,
-                &lengths,
-            ),
-        };
-        let y = y.autocast_result().biased(operator, options.bias.as_ref(), weight);
+        let has_phases = windows.iter().all(|window| window.stride == 1 || window.dilation == 1);
+        let y = Origin::caller().pin(|| match has_phases {
+            true => Phases::new(x, &factor, groups, &windows, &lengths).interleaved(),
+            false => x.add_patches(&factor, groups, &windows, &lengths),
+        });
+        let y = y.biased(operator, options.bias.as_ref(), weight);
         if self.rank() == y.rank() { y } else { y.squeeze(0) }
     }
 
-    /// `[N, groups, depth, positions]`: what each position adds to its window.
-    #[track_caller]
-    fn patches(&self, weight: &Self, groups: usize, windows: &[Window]) -> Self {
+    /// Multiplies each position into a patch, and adds those up. It serves any stride and dilation.
+    fn add_patches(
+        &self,
+        weight: &Self,
+        groups: usize,
+        windows: &[Window],
+        lengths: &[usize],
+    ) -> Self {
         let (batch, channels) = (self.size(0), self.size(1) / groups);
         let depth: usize = weight.shape()[1..].iter().product();
         let filters = weight.reshape([groups, channels, depth]).t();
         let rows = self.reshape([batch, groups, channels, self.shape()[2..].iter().product()]);
         let patches = filters.broadcast_to(&[batch, groups, depth, channels]).product(&rows);
-        // Otherwise they are the result in another order, and as much worth keeping as any product.
-        let overlap = windows.iter().any(|window| window.size > window.stride);
-        if overlap { patches.transient() } else { patches }
+        let leading = [batch, weight.size(1) * groups];
+        patches.transient().overlap_columns(&leading, windows, lengths).autocast_result()
+    }
+}
+
+/// A transposed convolution in which no axis has both a stride and a dilation. Before the padding is
+/// cut off, result `n * stride + phase` is the sum of `x[n - tap * dilation] * w[tap * stride + phase]`.
+struct Phases<'a> {
+    x: Tensor,
+    /// `[groups, outputs, phases.., inputs, taps..]`, with the channels of one group.
+    weight: Tensor,
+    windows: &'a [Window],
+    lengths: &'a [usize],
+}
+
+impl<'a> Phases<'a> {
+    fn new(
+        x: Tensor,
+        weight: &Tensor,
+        groups: usize,
+        windows: &'a [Window],
+        lengths: &'a [usize],
+    ) -> Self {
+        let mut split = vec![groups, weight.size(0) / groups, weight.size(1)];
+        let mut weight = weight.clone();
+        for (axis, &Window { size, stride, .. }) in (2..).zip(windows) {
+            weight = weight.pad(axis, 0, size.next_multiple_of(stride) - size);
+            split.extend([size.div_ceil(stride), stride]);
+        }
+        let (taps, phases) = ((3..split.len()).step_by(2), (4..split.len()).step_by(2));
+        let order = Vec::from_iter([0, 2].into_iter().chain(phases).chain([1]).chain(taps));
+        Self { x, weight: weight.reshape(split).permute(order), windows, lengths }
+    }
+
+    /// The values of `n` that the result has along a spatial axis.
+    fn strides(&self, axis: usize) -> Range<usize> {
+        let Window { stride, padding, .. } = self.windows[axis];
+        padding / stride..(padding + self.lengths[axis]).div_ceil(stride)
+    }
+
+    fn interleaved(&self) -> Tensor {
+        let axes = self.windows.len();
+        let phases = self.join(&self.weight, 0);
+        let order = [0, 1].into_iter().chain((2..2 + axes).flat_map(|axis| [axis + axes, axis]));
+        let merged = (0..axes).map(|axis| self.strides(axis).len() * self.windows[axis].stride);
+        let shape = Vec::from_iter(phases.shape()[..2].iter().copied().chain(merged));
+        let mut y = phases.permute(Vec::from_iter(order)).reshape(shape);
+        for ((axis, window), &length) in (2..).zip(self.windows).zip(self.lengths) {
+            y = y.narrow(axis, window.padding % window.stride, length);
+        }
+        y
+    }
+
+    /// `[N, outputs, phases.., n..]` for a part of the weight that is whole from `axis` on. Unless the
+    /// stride divides the size, the last phases have one tap less, and are convolved on their own.
+    fn join(&self, weight: &Tensor, axis: usize) -> Tensor {
+        let Some(&Window { size, stride, .. }) = self.windows.get(axis) else {
+            return self.convolve(weight);
+        };
+        let (phase_axis, tap_axis) = (2 + axis as isize, (3 + self.windows.len() + axis) as isize);
+        let (taps, longer) = (size / stride, size % stride);
+        let part = |phases: Range<usize>, taps: usize| {
+            self.join(&weight.slice(phase_axis, phases).narrow(tap_axis, 0, taps), axis + 1)
+        };
+        match (taps, longer) {
+            (_, 0) => part(0..stride, taps),
+            (0, _) => part(0..longer, 1).pad(phase_axis, 0, stride - longer),
+            _ => Tensor::cat([&part(0..longer, taps + 1), &part(longer..stride, taps)], phase_axis),
+        }
+    }
+
+    fn convolve(&self, weight: &Tensor) -> Tensor {
+        let axes = self.windows.len();
+        let (outputs, filter) = weight.shape().split_at(2 + axes);
+        let (mut x, mut windows) = (self.x.clone(), Vec::new());
+        let mut shape = [&[x.size(0), outputs[0] * outputs[1]], &outputs[2..]].concat();
+        for (axis, &size) in filter[1..].iter().enumerate() {
+            let (strides, dilation) = (self.strides(axis), self.windows[axis].dilation);
+            let behind = (size - 1) * dilation;
+            x = x.slice(2 + axis as isize, strides.start.saturating_sub(behind)..);
+            let padding = behind.saturating_sub(strides.start);
+            windows.push(Window { size, stride: 1, dilation, padding, count: strides.len() });
+            shape.push(strides.len());
+        }
+        let flipped = weight.flip(Vec::from_iter(3 + axes..weight.rank()));
+        let filters = flipped.reshape([&[outputs.iter().product()], filter].concat());
+        x.correlate(&filters, &windows).autocast_result().reshape(shape)
     }
 }
