@@ -2,7 +2,8 @@
 
 use super::conv::{checked_kernel, parameters};
 use super::{Module, Visitor};
-use crate::{ConvTranspose, Device, Param, PerAxis, Tensor};
+use crate::tensor::spatial::ConvTranspose;
+use crate::{Device, Param, PerAxis, Tensor};
 
 /// A transposed convolution over `AXES` spatial axes.
 ///

@@ -84,7 +84,11 @@ def grids() -> Iterator[Sample]:
 def convolutions() -> Iterator[Sample]:
     options: Attributes = {"stride": [3], "padding": [1], "output_padding": [2], "groups": 2}
     yield "conv_transpose1d", [floats(2, 4, 5), floats(4, 3, 4), floats(6)], options
-    yield "conv_transpose1d", [floats(2, 6), floats(2, 2, 3), None], {"stride": [2], "dilation": [3]}
+    yield (
+        "conv_transpose1d",
+        [floats(2, 6), floats(2, 2, 3), None],
+        {"stride": [2], "dilation": [3]},
+    )
     image = floats(1, 2, 3, 4)
     yield "conv_transpose2d", [image, floats(2, 2, 2, 2), floats(2)], {"stride": [2, 2]}
     options = {"padding": [1, 0], "dilation": [1, 2], "output_padding": [0, 1]}

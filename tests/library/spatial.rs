@@ -12,6 +12,14 @@ use crate::support::*;
 
 const MIB: u64 = 1 << 20;
 
+// Losing one of these traits would break users, so it breaks this build first.
+const _: () = {
+    const fn cloned<T: Clone + std::fmt::Debug + Send + Sync + 'static>() {}
+
+    cloned::<(Interpolate, InterpolateMode, GridSample, GridMode, GridPadding, PadMode, Unfold)>();
+    cloned::<(ConvTranspose, ConvTranspose2d)>();
+};
+
 type Operator = fn(&Tensor) -> Tensor;
 
 fn noise(device: &Device, shape: impl AsRef<[usize]>) -> Tensor {

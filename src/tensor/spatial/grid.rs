@@ -187,12 +187,9 @@ impl Tensor {
         let (axes, lengths) = (self.rank() - 2, &self.shape()[2..]);
         let points = &grid.shape()[1..=axes];
         let lifted = [&[self.size(0), 1], &vec![1; axes][..], points].concat();
-        // The planner would cut so long an expression by storing every channel's neighbours.
-        let is_long = axes > 2 || options.mode == GridMode::Cubic;
         let along = |n: usize| {
             let coordinates = grid.select(-1, axes - 1 - n).cast(DType::F32).reshape(&lifted);
-            let taps = options.taps(&coordinates, lengths[n], 2 + n);
-            let [position, weight] = taps.map(|tap| if is_long { tap.transient() } else { tap });
+            let [position, weight] = options.taps(&coordinates, lengths[n], 2 + n);
             let position = position.cast(DType::I32);
             let index = position.maximum(0).minimum(lengths[n] as i32 - 1);
             (index.eq(position), index, weight)
@@ -202,6 +199,13 @@ impl Tensor {
             let next = along(n);
             (is_inside, index, weight) =
                 (is_inside & next.0, index * length as i32 + next.1, weight * next.2);
+        }
+        if axes > 2 || options.mode == GridMode::Cubic {
+            // The planner would cut so long an expression by storing every channel's neighbours.
+            let has_zeros = options.padding == GridPadding::Zeros;
+            let stored =
+                if has_zeros { is_inside.where_cond(index, -1) } else { index }.transient();
+            (is_inside, index, weight) = (stored.ge(0), stored.maximum(0), weight.transient());
         }
 
         let (shape, last) = (with_axis(index.shape(), 1, self.size(1)), index.rank() - 1);
