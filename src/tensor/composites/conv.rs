@@ -4,6 +4,7 @@ use super::Upstream;
 use crate::Result;
 use crate::graph::{Composite, Window};
 use crate::tensor::ops::window::{Sliding, sliding_setters};
+use crate::tensor::spatial::PadMode;
 use crate::tensor::{Operand, PerAxis, Tensor};
 
 /// The options of a convolution.
@@ -19,13 +20,14 @@ use crate::tensor::{Operand, PerAxis, Tensor};
 #[must_use]
 pub struct Conv {
     sliding: Sliding,
+    padding_mode: PadMode,
     pub(crate) groups: usize,
     pub(crate) bias: Option<Tensor>,
 }
 
 impl Default for Conv {
     fn default() -> Self {
-        Self { sliding: Sliding::default(), groups: 1, bias: None }
+        Self { sliding: Sliding::default(), padding_mode: PadMode::Zeros, groups: 1, bias: None }
     }
 }
 
@@ -35,7 +37,20 @@ impl Conv {
         Self::default()
     }
 
-    sliding_setters!("The zeros added at both ends of each spatial axis.");
+    sliding_setters!("The elements added at both ends of each spatial axis.");
+
+    /// Pads so that the result has the input's size: PyTorch's `padding="same"`. An odd element goes
+    /// at the end, and the stride must be 1.
+    pub fn padding_same(mut self) -> Self {
+        self.sliding.same = true;
+        self
+    }
+
+    /// What the padding holds, if not zeros.
+    pub fn padding_mode(mut self, mode: PadMode) -> Self {
+        self.padding_mode = mode;
+        self
+    }
 
     /// Convolves this many equal groups of channels apart from each other.
     pub fn groups(mut self, groups: usize) -> Self {
@@ -81,7 +96,7 @@ impl Tensor {
     ) -> Self {
         self.expect_float(operator, "input");
         weight.expect_float(operator, "weight");
-        let (x, groups) = (
+        let (mut x, groups) = (
             if self.rank() == axes + 1 { self.unsqueeze(0) } else { self.clone() },
             options.groups,
         );
@@ -96,26 +111,40 @@ impl Tensor {
             weight.shape()
         );
 
-        let outputs = weight.size(0);
-        let windows = options.sliding.over(operator, x.shape(), axes, &weight.shape()[2..]);
-        let mut y =
-            x.autocast_factor().correlate(&weight.autocast_factor(), &windows).autocast_result();
-
-        if let Some(bias) = &options.bias {
-            assert!(
-                bias.shape() == [outputs],
-                "{operator}: bias {:?} does not fit weight {:?}",
-                bias.shape(),
-                weight.shape()
-            );
-            y = (&y + bias.reshape([vec![outputs], vec![1; axes]].concat())).cast(y.dtype());
+        let mut windows = options.sliding.over(operator, x.shape(), axes, &weight.shape()[2..]);
+        if options.padding_mode != PadMode::Zeros {
+            for (axis, window) in (2..).zip(&mut windows) {
+                x = x.padded(operator, axis, options.sliding.margins(window), options.padding_mode);
+                window.padding = 0;
+            }
         }
+        let y = x.autocast_factor().correlate(&weight.autocast_factor(), &windows);
+        let y = y.autocast_result().biased(operator, options.bias.as_ref(), weight);
         if self.rank() == x.rank() { y } else { y.squeeze(0) }
+    }
+
+    /// Adds a bias to the channels that `weight` has made.
+    #[track_caller]
+    pub(in crate::tensor) fn biased(
+        self,
+        operator: &str,
+        bias: Option<&Self>,
+        weight: &Self,
+    ) -> Self {
+        let Some(bias) = bias else { return self };
+        assert!(
+            bias.shape() == [self.size(1)],
+            "{operator}: bias {:?} does not fit weight {:?}",
+            bias.shape(),
+            weight.shape()
+        );
+        (&self + bias.reshape([bias.shape(), &vec![1; self.rank() - 2]].concat()))
+            .cast(self.dtype())
     }
 
     /// The convolution of `[N, C, ..]`, in `f32`. The shapes tell how many groups it has.
     #[track_caller]
-    fn correlate(&self, weight: &Self, windows: &[Window]) -> Self {
+    pub(in crate::tensor) fn correlate(&self, weight: &Self, windows: &[Window]) -> Self {
         let (batch, outputs, groups) = (self.size(0), weight.size(0), groups(self, weight));
         let columns = self.columns(groups, windows);
         let filters = [groups, outputs / groups, columns.size(2)];
@@ -129,11 +158,12 @@ impl Tensor {
 
     /// `[N, groups, depth, positions]`: a column for each window.
     #[track_caller]
-    fn columns(&self, groups: usize, windows: &[Window]) -> Self {
+    pub(in crate::tensor) fn columns(&self, groups: usize, windows: &[Window]) -> Self {
         let (axes, channels) = (windows.len(), self.size(1) / groups);
         let depth = channels * windows.iter().map(|window| window.size).product::<usize>();
         let matrices = [self.size(0), groups, depth, windows.iter().map(|w| w.count).product()];
-        if windows.iter().all(|w| (w.size, w.stride, w.padding) == (1, 1, 0)) {
+        let mut lengths = windows.iter().zip(&self.shape()[2..]);
+        if lengths.all(|(w, &length)| (w.size, w.stride, w.padding, w.count) == (1, 1, 0, length)) {
             return self.reshape(matrices);
         }
         let sizes_first: Vec<usize> =
