@@ -77,8 +77,9 @@ pub use tensor::loops::*;
 pub use tensor::scatter::*;
 pub use tensor::spatial::*;
 pub use tensor::{
-    Attention, Axes, Conv, CrossEntropy, Integer, Operand, Outputs, Param, PerAxis, Pool,
-    Reduction, Span, Step, Tensor, autocast, checkpoint, grad, invertible,
+    Attention, Axes, Conv, CrossEntropy, IndexPut, Integer, Lookup, Operand, Outputs, Param,
+    PerAxis, Pool, Reduction, Sort, Span, Step, Tensor, TopK, autocast, checkpoint, grad,
+    invertible,
 };
 pub use trace::Role;
 

@@ -2,16 +2,23 @@
 
 pub(super) mod activation;
 pub(super) mod einsum;
+pub(super) mod grouped;
 pub(super) mod index;
 pub(super) mod integer;
 pub(super) mod join;
 pub(super) mod matmul;
 pub(super) mod operators;
+mod order;
 pub(super) mod pointwise;
 pub(super) mod pool;
+pub(super) mod prefix;
+pub(super) mod put;
 pub(super) mod random;
 pub(super) mod reduce;
+pub(super) mod repeat;
 pub(super) mod scan;
 pub(crate) mod scatter;
+pub(super) mod sort;
+pub(super) mod subscript;
 pub(super) mod view;
 pub(super) mod window;

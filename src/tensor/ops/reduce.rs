@@ -1,6 +1,6 @@
 //! Reductions. Each fuses with the expression that feeds it, which is therefore never stored.
 
-use crate::graph::{DType, Op, ReduceOp};
+use crate::graph::{DType, Hint, Op, ReduceOp};
 use crate::tensor::{Axes, Tensor};
 
 macro_rules! reductions {
@@ -24,6 +24,9 @@ impl Tensor {
     reductions! {
         /// The sum over `axes`. Booleans are counted.
         sum, sum_keepdim() => sum_over;
+        /// The product over `axes`. Zeros get their true gradient. Unlike the other reductions, it stores
+        /// partial results, nearly as many as there are elements.
+        prod, prod_keepdim() => prod_over;
         /// The mean over `axes`, as floats.
         mean, mean_keepdim() => mean_over;
         /// The greatest element over `axes`, or NaN if there is one. Ties share the gradient evenly.
@@ -62,6 +65,24 @@ impl Tensor {
     #[track_caller]
     fn sum_over(&self, axes: &[usize]) -> Self {
         self.cast(self.dtype().promote(DType::I32)).reduce(ReduceOp::Sum, axes)
+    }
+
+    /// Multiplies halves, because a product is no primitive, and logarithms would lose signs and zeros.
+    #[track_caller]
+    fn prod_over(&self, axes: &[usize]) -> Self {
+        let mut product = self.cast(self.dtype().promote(DType::I32));
+        for axis in axes.iter().map(|&axis| axis as isize) {
+            while product.size(axis) != 1 {
+                let length = product.size(axis);
+                let missing = length.next_multiple_of(2).max(2) - length;
+                if missing > 0 {
+                    product = product.pad_with(axis, 0, missing, 1);
+                }
+                let [first, second] = product.chunk(axis);
+                product = (first * second).hint(Hint::Store);
+            }
+        }
+        product
     }
 
     #[track_caller]
