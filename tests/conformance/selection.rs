@@ -22,6 +22,9 @@ pub fn apply(operation: &Operation, values: &[Tensor]) -> Option<Tensor> {
             either(x.topk_with(o.get("k"), o.get("dim"), options))
         }
         "index_add" => match o.get::<Option<f64>>("alpha") {
+            Some(alpha) if !x.dtype().is_float() => {
+                x.index_add_with(o.get("dim"), operand(1), operand(2), alpha as i32)
+            }
             Some(alpha) => x.index_add_with(o.get("dim"), operand(1), operand(2), alpha),
             None => x.index_add(o.get("dim"), operand(1), operand(2)),
         },

@@ -2,8 +2,8 @@
 //! infinities, duplicates, mistakes, and ceilings on work and memory.
 
 use tightrope::{
-    DType, Device, DeviceKind, ErrorKind, IndexPut, Lookup, Plan, Sort, Tensor, TopK, autocast,
-    grad,
+    DType, Device, DeviceKind, ErrorKind, IndexPut, Lookup, Offload, Plan, Sort, Tensor, TopK,
+    autocast, grad,
 };
 
 use crate::mistakes::assert_panics;
@@ -87,8 +87,8 @@ fn sorting_a_million_takes_a_few_copies_and_no_quadratic_work() {
     let [x] = stored(&device, [&[1_000_000]]);
     let (sorted, order) = x.sort(0);
     let plan = device.plan([&sorted, &order]).unwrap();
-    assert!(plan.peak_bytes() <= 32 * MIB && plan.launches() <= 430, "{plan}");
-    assert!(plan.flops() <= 1_000_000_000, "{plan}");
+    assert!(plan.peak_bytes() <= 26 * MIB && plan.launches() <= 430, "{plan}");
+    assert!(plan.predicted_seconds() <= 1.0, "{plan}");
 }
 
 #[test]
@@ -261,7 +261,7 @@ fn a_long_scan_takes_linear_work_and_memory() {
 
 #[test]
 fn a_grouped_product_does_one_products_work_and_gathers_its_weights_in_pieces() {
-    let (rows, groups, size) = (16_384, 64, 512);
+    let (rows, groups, size) = (1024, 4, 2048);
     for &kind in kinds() {
         let device = with_budget(kind, 1 << 40);
         let [x, weights] = stored(&device, [&[rows, size], &[groups, size, size]]);
@@ -269,8 +269,8 @@ fn a_grouped_product_does_one_products_work_and_gathers_its_weights_in_pieces() 
         let plan = device.plan(&grad(&y.square().sum(..), [&x, &weights]).unwrap()).unwrap();
         let products = 3 * 2 * (rows * size * size) as u64;
         assert!(plan.flops() <= products * 13 / 10, "{kind}: {plan}");
-        // The inputs and their gradients take 192 MiB. Gathered whole, the weights would take 319.
-        assert!(plan.peak_bytes() <= (192 + 128) * MIB, "{kind}: {plan}");
+        // The inputs and their gradients take 144 MiB. Gathered whole, the weights would take 256 more.
+        assert!(plan.peak_bytes() <= (144 + 208) * MIB, "{kind}: {plan}");
     }
 }
 
@@ -337,11 +337,22 @@ fn a_mixture_of_experts_in_a_tight_budget_has_the_dense_gradients() {
     for &kind in kinds() {
         let roomy = on(kind).open().unwrap();
         let room = mixture_plan(&roomy, sizes).peak_bytes() - roomy.plan([]).unwrap().peak_bytes();
-        let device = offloading(kind, tightrope::Offload::None, room * 2 / 3);
+        let device = offloading(kind, Offload::None, room * 2 / 3);
         let got =
             device.eval(gradients(&mixture_inputs(&device, sizes), mixture).each_ref()).unwrap();
         for (got, want) in got.iter().zip(&want) {
             assert_close(&values(got), &values(want), 1e-4);
         }
+    }
+}
+
+#[test]
+fn a_mixture_of_experts_trades_a_little_work_for_memory() {
+    let sizes @ [tokens, _, width, hidden] = [8192, 16, 256, 1024];
+    let products = (2 * 3 * 2 * ACTIVE * tokens * width * hidden) as u64;
+    // The inputs and their gradients take 80 MiB, and each hidden tensor would take 64.
+    for (budget, most_percent) in [(1024, 120), (256, 140), (208, 220)] {
+        let plan = mixture_plan(&with_budget(DeviceKind::Cpu, budget * MIB), sizes);
+        assert!(plan.flops() <= products * most_percent / 100, "{plan}");
     }
 }

@@ -1,7 +1,9 @@
 //! The grouped product of a mixture of experts.
 //!
-//! Each group is padded to whole blocks of rows. However the rows are grouped, a fixed number of blocks
-//! holds them, and each block has one matrix. So it is a batched product with gathered factors.
+//! The rows stay where they are, in blocks, and each block is multiplied by the gathered matrix of its
+//! first row. That leaves each group's *head*: its rows before the first block that it begins. The heads
+//! are copied out, and meet the weights in a second, small product. So data never picks a position in a
+//! large tensor of rows, and those tile as any others do.
 
 use crate::graph::{DType, Hint};
 use crate::runtime::Origin;
@@ -10,14 +12,15 @@ use crate::tensor::{Operand, Tensor};
 /// Gathering a matrix costs about as much as multiplying this many rows by it.
 const ROWS_PER_GATHER: usize = 32;
 
-/// Padding adds at most one row for this many.
+/// The heads add at most one row for this many.
 const ROWS_PER_PADDING: usize = 4;
 
 impl Tensor {
     /// Multiplies each group of these `[rows, k]` by its own matrix of `weights`, `[groups, k, n]`.
     ///
     /// `offsets` has the row at which each group ends, and the next begins. Rows after the last group
-    /// give zeros. Whatever the groups' sizes, the work is at most a quarter more than with one matrix.
+    /// give zeros. The work is that of one matrix, plus padding: about a quarter more for groups of up to
+    /// 512 rows on average, and less for larger ones.
     ///
     /// ```
     /// # use tightrope::{Device, Tensor};
@@ -50,27 +53,26 @@ impl Tensor {
              [groups], with at least one group",
             shapes.0, shapes.1, shapes.2
         );
-        let (rows, depth, width) = (self.size(0), self.size(1), weights.size(2));
-        assert!(rows <= 1 << 30, "grouped_mm: {:?} has more than 2^30 rows", self.shape());
-
-        Origin::caller().pin(|| {
-            let blocks = Blocks::new(rows, offsets);
-            let (count, height) = (blocks.groups.size(0), blocks.height);
-            let padded = blocks.slots.take(self).reshape([count, height, depth]);
-            let groups = blocks.groups.spread_along(0, &[count, depth, width]);
-            let products = padded.matmul(weights.gather_aligned(0, &groups, false).transient());
-            blocks.rows.take(&products.reshape([count * height, width]))
-        })
+        assert!(self.size(0) <= 1 << 30, "grouped_mm: {:?} has more than 2^30 rows", self.shape());
+        let products =
+            Origin::caller().pin(|| Blocks::new(self.size(0), offsets).multiply(self, &weights));
+        // A kernel that gathered the heads of two products would take a pass for each pair of their pieces.
+        products.hint(Hint::Store)
     }
 }
 
-/// Where the rows go among the slots of the blocks, and back.
+/// In place of a slot, for a row of its block's own group.
+const IN_BLOCK: i32 = -1;
+/// In place of a slot, for a row after the last group.
+const UNGROUPED: i32 = -2;
+
+/// Which product each row takes part in.
 struct Blocks {
     height: usize,
-    /// The group of each block. Spare blocks name the one after the last, which a gather clamps.
+    /// The group of each block's first row. A gather clamps it where there is none.
     groups: Tensor,
-    slots: Sources,
-    rows: Sources,
+    /// `[blocks * height, 1]`: each row's place among the heads, of which each has `height - 1`.
+    slots: Tensor,
 }
 
 impl Blocks {
@@ -79,47 +81,41 @@ impl Blocks {
         let typical = rows / groups;
         // Gathers fall with the height and padding grows with it. Their sum is least at this root.
         let best = (ROWS_PER_GATHER * typical).isqrt().min(typical / ROWS_PER_PADDING);
-        let height = 1 << best.max(1).ilog2();
-        let count = (rows + groups * (height - 1)) / height;
-        let column = |length: usize| Tensor::positions(device, &[length, 1]);
+        let height: usize = 1 << best.max(1).ilog2();
 
         let starts = offsets.pad(0, 1, 0).narrow(0, 0, groups);
         let is_valid = starts.le(offsets) & offsets.le(rows as i32);
         let message = format!("grouped_mm: the offsets must not fall, and must lie in 0..={rows}");
-        let ends = offsets.ensure(&is_valid, &message);
-        let sizes = &ends - &starts;
-        let needed = (column(rows.div_ceil(height)) * height as i32).lt(&sizes).sum(0);
-        let block_ends = needed.cumsum(0);
-        // How far each group's rows move down.
-        let shifts = (&block_ends - needed) * height as i32 - starts;
-
-        let of = |table: &Tensor, groups: &Tensor| table.gather_aligned(0, groups, false);
-        let block_groups = block_ends.le(column(count)).sum(1);
-        let slots = Tensor::positions(device, &[count, height]);
-        let sources = slots - of(&shifts, &block_groups).unsqueeze(1);
-        let is_filled = sources.lt(of(&ends, &block_groups).unsqueeze(1));
-        let row_groups = ends.le(column(rows)).sum(1);
-        let targets = Tensor::positions(device, &[rows]) + of(&shifts, &row_groups);
-        Self {
-            height,
-            groups: block_groups,
-            slots: Sources::new(&sources, &is_filled),
-            rows: Sources::new(&targets, &row_groups.lt(groups as i32)),
-        }
-    }
-}
-
-/// For each row of a result, the row that it is taken from, or -1 for zeros.
-struct Sources(Tensor);
-
-impl Sources {
-    fn new(positions: &Tensor, exists: &Tensor) -> Self {
-        Self(exists.where_cond(positions, -1).flatten(0, -1).hint(Hint::Store))
+        let row = Tensor::positions(device, &[rows.div_ceil(height), height, 1]);
+        let has_ended = offsets.ensure(&is_valid, &message).le(&row);
+        let group = has_ended.sum_keepdim(2);
+        let start = has_ended.where_cond(offsets, 0).max_keepdim(2);
+        let first_group = group.narrow(1, 0, 1);
+        let slot = &group * (height as i32 - 1) + row - start;
+        let slots = group.eq(&first_group).where_cond(IN_BLOCK, slot);
+        let slots = group.lt(groups as i32).where_cond(slots, UNGROUPED).hint(Hint::Store);
+        Self { height, groups: first_group.flatten(0, 2), slots: slots.flatten(0, 1) }
     }
 
-    fn take(&self, matrix: &Tensor) -> Tensor {
-        let index = self.0.spread_along(0, &[self.0.size(0), matrix.size(1)]);
-        let taken = matrix.gather_aligned(0, &index, false);
-        taken.replaced_where(&index.lt(0), &taken.zeros_like())
+    fn multiply(&self, x: &Tensor, weights: &Tensor) -> Tensor {
+        let [groups, depth, width] = [0, 1, 2].map(|axis| weights.size(axis));
+        let (count, rows, head) = (self.groups.size(0), x.size(0), self.height - 1);
+        let slots = self.slots.narrow(0, 0, rows);
+        let (is_in_block, is_in_head) = (slots.eq(IN_BLOCK), slots.ge(0));
+        // Even times zero, an infinity in one group would spoil the gradient of another's weights.
+        let only = |rows: &Tensor| x.zeros_like().replaced_where(rows, x);
+
+        let index = self.groups.spread_along(0, &[count, depth, width]);
+        let gathered = weights.gather_aligned(0, &index, false).transient();
+        let blocks = only(&is_in_block).pad(0, 0, count * self.height - rows);
+        let of_blocks = blocks.reshape([count, self.height, depth]).matmul(gathered);
+        let of_blocks = of_blocks.flatten(0, 1).narrow(0, 0, rows);
+
+        let index = slots.broadcast_to(x.shape());
+        let heads = only(&is_in_head).scatter_aligned(0, &index, &[groups * head, depth], false);
+        let of_heads = heads.reshape([groups, head, depth]).matmul(weights).flatten(0, 1);
+        let of_heads = of_heads.gather_aligned(0, &slots.broadcast_to(&[rows, width]), false);
+        let zeros = of_blocks.zeros_like();
+        zeros.replaced_where(&is_in_block, &of_blocks).replaced_where(&is_in_head, &of_heads)
     }
 }

@@ -135,6 +135,7 @@ impl Tensor {
         let length = x.shape()[axis];
         let count = count.unwrap_or(length);
         assert!(count <= length, "{operator}: axis {axis} of {own:?} has no {count} elements");
+        assert!(count > 0 || self.rank() > 0, "{operator}: a scalar has one element, not none");
         assert!(length <= MAX_LENGTH, "{operator}: axis {axis} of {own:?} is longer than 2^29");
 
         let shape = with_axis(x.shape(), axis, count);
@@ -149,7 +150,6 @@ impl Tensor {
         });
         let values = x.gather_aligned(axis, &positions, false);
         let shape = if self.rank() == 0 { own } else { &shape };
-        assert!(count > 0 || self.rank() > 0, "{operator}: a scalar has one element, not none");
         (values.reshape(shape), positions.reshape(shape))
     }
 }

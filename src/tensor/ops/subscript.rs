@@ -97,11 +97,16 @@ impl Tensor {
             return self.put_at_mask(axis, mask, &values, options.accumulate);
         }
         let Places { table, axis, index, order, picked } = Places::new("index_put", self, &indices);
-        let values = fitted(&values, &picked).broadcast_to(&picked);
-        let slices = values.reshape(shape::with_axis(table.shape(), axis, index.numel()));
-        let written = match options.accumulate {
-            true => table.index_add(axis as isize, &index, &slices),
-            false => table.index_copy(axis as isize, &index, &slices),
+        let slices = fitted(&values, &picked).broadcast_to(&picked);
+        let slices = slices.reshape(shape::with_axis(table.shape(), axis, index.numel()));
+        let written = if options.accumulate {
+            table.index_add(axis as isize, &index, &slices)
+        } else if values.numel() == 1 {
+            // All writers agree, so there is no need to find the last.
+            let is_written = index.bincount(table.shape()[axis]).gt(0);
+            table.replaced_where(&is_written.spread_along(axis, table.shape()), &values.squeeze(..))
+        } else {
+            table.index_copy(axis as isize, &index, &slices)
         };
         let unmerged: Vec<usize> = order.iter().map(|&axis| self.shape()[axis]).collect();
         written.reshape(unmerged).permute(shape::inverse(&order))
