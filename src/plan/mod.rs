@@ -4,7 +4,7 @@
 //! |---|---|---|
 //! | [`rewrite`] | a simpler graph | `legalize`, `simplify` |
 //! | [`lower`] | a loop nest for each stored value | `fuse`, `stage`, `sequence` |
-//! | [`tile`] | pieces of values and tiles of nests, in order | `tile`, `order` |
+//! | [`tile`] | pieces of values and tiles of nests, in order | `strip`, `tile`, `order` |
 //! | [`fit`] | a timeline within the budget, with addresses | `evict`, `overlap`, `assign` |
 //! | [`emit`] | launches and transfers, in loops | `emit`, `chain`, `epilogue`, `roll` |
 //! | [`verify`] | nothing: it replays the result | |
@@ -27,7 +27,7 @@ pub(crate) use lower::{Fused, Reason, Storage};
 pub(crate) use observer::{Observer, PASSES};
 pub(crate) use rewrite::{CHECK_PASSED, Check};
 
-use crate::graph::{Graph, NodeId, Profile};
+use crate::graph::{Costs, Graph, NodeId, Profile};
 use crate::{Error, ErrorKind};
 
 /// Why there is no plan at any budget.
@@ -60,18 +60,23 @@ pub(crate) fn plan(
     observer.after("capture", graph);
     let graph = rewrite::legalize(graph, profile);
     observer.after("legalize", &graph);
-    let lowered = |rotated: &[NodeId]| {
+    let lowered = |rotated: &[NodeId], profile: &Profile| {
         let simplified = rewrite::simplify(&graph, rotated, profile);
         observer.after("simplify", &simplified.graph);
         lower::lower(&simplified, profile, observer)
     };
-    let by_rows = lowered(&[])?;
+    let by_rows = lowered(&[], profile)?;
     let by_columns = || {
         let wide = rewrite::wide_products(&graph);
         // A hint can forbid what this layout would store.
-        (!wide.is_empty()).then(|| lowered(&wide).ok()).flatten()
+        (!wide.is_empty()).then(|| lowered(&wide, profile).ok()).flatten()
     };
-    let layout = fit::fit(by_rows, by_columns, profile, room, observer)?;
+    let unstaged = |program: &lower::Program| {
+        let profile = Profile { costs: Costs { parallel_rows: 1, ..profile.costs }, ..*profile };
+        program.has_staged_scatter().then(|| lowered(&[], &profile).ok()).flatten()
+    };
+    let variants = fit::Variants { by_columns: &by_columns, unstaged: &unstaged };
+    let layout = fit::fit(by_rows, variants, profile, room, observer)?;
     let plan = emit::emit(&layout, profile, observer);
     verify::verify(&plan, &profile.limits).map_err(|fault| {
         Error::new(ErrorKind::Internal, format!("the planner made an invalid plan: {fault}"))

@@ -39,12 +39,19 @@ const STRIP_AXES: usize = 2;
 /// The smallest layout is one without which this many sixths of its size are refused.
 const REFUSED_SIXTHS: u64 = 5;
 
+/// Other lowerings of the same graph. Each is made only if it is needed, and `None` if it is no different.
+#[derive(Clone, Copy)]
+pub(super) struct Variants<'a> {
+    /// With the widest products stored by columns.
+    pub by_columns: &'a dyn Fn() -> Option<Program>,
+    /// With no scatter adding to copies of its result, of which a strip would reach only one.
+    pub unstaged: &'a dyn Fn(&Program) -> Option<Program>,
+}
+
 /// The fastest layout found that takes at most `room` bytes, or else the smallest.
-///
-/// `by_columns` gives the program with its widest products stored by columns, if it has any.
 pub(super) fn fit(
     by_rows: Program,
-    by_columns: impl FnOnce() -> Option<Program>,
+    variants: Variants,
     profile: &Profile,
     room: u64,
     observer: &dyn Observer,
@@ -53,6 +60,7 @@ pub(super) fn fit(
         by_rows: Search::new(by_rows, profile, observer),
         by_columns: None,
         by_strips: None,
+        unstaged: variants.unstaged,
         profile,
         observer,
     };
@@ -64,7 +72,8 @@ pub(super) fn fit(
     }
     fitter.try_resident(&mut goal, &effort)?;
     if tier.is_some() && !goal.is_met() {
-        fitter.by_columns = by_columns().map(|program| Search::new(program, profile, observer));
+        fitter.by_columns =
+            (variants.by_columns)().map(|program| Search::new(program, profile, observer));
         fitter.try_streaming(&mut goal, &effort)?;
     }
     goal.best.map_or_else(|| fitter.smallest(room, tier), Ok)
@@ -75,6 +84,7 @@ struct Fitter<'a> {
     by_columns: Option<Search<'a>>,
     /// They are made when they are first needed.
     by_strips: Option<Vec<Search<'a>>>,
+    unstaged: &'a dyn Fn(&Program) -> Option<Program>,
     profile: &'a Profile,
     observer: &'a dyn Observer,
 }
@@ -83,9 +93,12 @@ impl<'a> Fitter<'a> {
     fn by_strips(&mut self) -> &mut [Search<'a>] {
         let (program, profile, observer) = (&self.by_rows.program, self.profile, self.observer);
         self.by_strips.get_or_insert_with(|| {
+            let unstaged = (self.unstaged)(program);
+            let program = unstaged.as_ref().unwrap_or(program);
             let programs = (0..STRIP_AXES).map_while(|choice| strip(program, choice, profile));
             let programs = programs.inspect(|program| observer.after("strip", program));
-            programs.map(|program| Search::new(program, profile, observer)).collect()
+            let searches = programs.map(|program| Search::new(program, profile, observer));
+            searches.filter_map(|mut search| search.can_be_tiled().then_some(search)).collect()
         })
     }
 

@@ -12,7 +12,7 @@ use crate::Result;
 use crate::graph::{Profile, WORD};
 use crate::plan::Observer;
 use crate::plan::lower::{Dependencies, Program};
-use crate::plan::tile::{Liveness, Outline, Schedule, Tiler, Tiling, order, strip_by_strip};
+use crate::plan::tile::{Liveness, Outline, Schedule, Tiler, Tiling, order};
 
 /// With room to spare, more tiles than this for each operation tell of transient values whose pieces
 /// lie across their users' work, as one large image's channels do.
@@ -72,6 +72,10 @@ impl<'a> Search<'a> {
         Self { program: Rc::new(program), dependencies, tiler, profile, observer }
     }
 
+    pub fn can_be_tiled(&mut self) -> bool {
+        coarsest(&mut self.tiler, &self.program, self.profile).is_ok()
+    }
+
     fn candidate<'b>(
         &self,
         program: &Rc<Program>,
@@ -89,10 +93,6 @@ impl<'a> Search<'a> {
         let schedule = match profile.optimize {
             true => order(program, &self.dependencies, &tiling),
             false => Schedule::plain(&tiling),
-        };
-        let schedule = match outline.has_strips {
-            true => strip_by_strip(program, &self.dependencies, &tiling, &schedule),
-            false => schedule,
         };
         observer.after("order", &schedule.printed(&tiling));
         Candidate {
@@ -119,6 +119,9 @@ impl<'a> Search<'a> {
         let Some(arena) = arena.filter(|_| goal.admits(streamed_bytes(program))) else {
             return Ok(());
         };
+        // Room to spare is no reason to take more of it.
+        let ample = goal.best.as_ref().filter(|best| best.unconstrained);
+        let arena = ample.map_or(arena, |best| best.arena.bytes());
         let mut ladder = Ladder::new(&mut self.tiler, program, self.profile, arena)?;
         // How many piece sizes in a row did no better than one before, and how far the best got.
         let (mut fruitless, mut furthest) = (0, 0.0);
@@ -138,6 +141,7 @@ impl<'a> Search<'a> {
             let candidate = self.candidate(program, &outline, goal.tier, effort);
             match candidate.fastest(arena, goal.to_beat()) {
                 Ok(layout) if !goal.is_beaten_by(&layout) => fruitless += 1,
+                Ok(layout) if layout.timeline.constrained && goal.is_met() => {}
                 // Finer pieces only add launches to a layout that has room to spare.
                 Ok(layout) if !layout.timeline.constrained => {
                     let is_coarsest = ladder.is_at_top() && !outline.has_strips;

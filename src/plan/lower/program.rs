@@ -374,6 +374,11 @@ impl Program {
         self.values.len() - 1
     }
 
+    pub fn has_staged_scatter(&self) -> bool {
+        let mut scatters = self.operations.iter().filter(|each| each.kind == KernelKind::Scatter);
+        scatters.any(|scatter| self.values[scatter.result()].reason == Reason::Partial)
+    }
+
     pub fn is_stripped(&self) -> bool {
         self.values.iter().any(|value| value.strip.is_some())
     }

@@ -5,12 +5,14 @@
 //! later. Running the loop in order of phase takes one piece through all its operations, forward
 //! and backward, before the next is made. Phases never precede those of their inputs, so the order
 //! is valid whichever operations the loop takes in.
+//!
+//! With strips, each has phases of its own, and all its loops run before those of the next.
 
 use std::fmt::{self, Display};
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::{TileId, Tiling};
+use super::{TileId, Tiling, strip};
 use crate::plan::lower::{Dependencies, OperationId, Program, ValueId};
 
 /// A loop closes after this many operations in a row have stayed out of it.
@@ -30,6 +32,19 @@ impl Schedule {
         Self { tiles: (0..count).collect(), loop_end: vec![count; count] }
     }
 
+    /// Tiles of one time keep their order, and their loops.
+    fn sorted_by(self, times: &[f64]) -> Self {
+        // Positive floats sort as their bits do.
+        let part = |at: &usize| (times[self.tiles[*at]].to_bits(), self.loop_end[*at]);
+        let (mut positions, mut sorted) = (Vec::from_iter(0..self.tiles.len()), Self::default());
+        positions.sort_by_key(part);
+        for each in positions.chunk_by(|a, b| part(a) == part(b)) {
+            sorted.tiles.extend(each.iter().map(|&at| self.tiles[at]));
+            sorted.loop_end.resize(sorted.tiles.len(), sorted.tiles.len());
+        }
+        sorted
+    }
+
     /// A line for each tile, and an empty one between loops.
     pub fn printed(&self, tiling: &Tiling) -> impl Display {
         fmt::from_fn(move |f| {
@@ -47,15 +62,20 @@ pub(in crate::plan) fn order(
     dependencies: &Dependencies,
     tiling: &Tiling,
 ) -> Schedule {
+    let times = match tiling.has_strips {
+        true => strip::times(program, dependencies, tiling),
+        false => vec![0.0; tiling.tile_count()],
+    };
     let mut schedule = Schedule::default();
     let mut scan = Scan {
         program,
         dependencies,
         tiling,
+        times: &times,
         done: vec![false; program.operations.len()],
         ends: FxHashMap::default(),
         phases: vec![0.0; tiling.tile_count()],
-        finished_at: vec![0.0; tiling.pieces.len()],
+        finished_at: vec![(0.0, 0.0); tiling.pieces.len()],
     };
     for seed in 0..scan.done.len() {
         if scan.done[seed] {
@@ -71,7 +91,7 @@ pub(in crate::plan) fn order(
         schedule.loop_end.resize(schedule.tiles.len(), schedule.tiles.len());
         scan.forget_phases();
     }
-    schedule
+    if tiling.has_strips { schedule.sorted_by(&times) } else { schedule }
 }
 
 /// The search for each loop's operations.
@@ -79,13 +99,15 @@ struct Scan<'a> {
     program: &'a Program,
     dependencies: &'a Dependencies,
     tiling: &'a Tiling,
+    /// For each tile, when its strip runs.
+    times: &'a [f64],
     done: Vec<bool>,
     /// For each operation that this loop has considered, its last phase if it could run inside.
     ends: FxHashMap<OperationId, Option<f64>>,
     /// The phase of each of their tiles.
     phases: Vec<f64>,
-    /// The phase at which each of their pieces is complete, and zero for all others.
-    finished_at: Vec<f64>,
+    /// The time and the phase at which each of their pieces is complete, and zeros for all others.
+    finished_at: Vec<(f64, f64)>,
 }
 
 impl Scan<'_> {
@@ -159,25 +181,21 @@ impl Scan<'_> {
         let (program, tiling) = (self.program, self.tiling);
         let len = |value: ValueId| program.values[value].len();
         let leader = self.cut_temporaries(id).max_by_key(|&value| len(value));
-        let (leader_len, tiles) = (leader.map_or(1, len) as f64, tiling.tiles_of[id].clone());
-        for tile in tiles.clone() {
-            let progress = (tiling.touches(tile).iter().map(|&piece| &tiling.pieces[piece]))
-                .find(|piece| Some(piece.value) == leader)
-                .map_or(0.0, |piece| piece.elements.start as f64 / leader_len);
+        let tiles = tiling.tiles_of[id].clone();
+        for (tile, progress) in tiles.clone().zip(self.progress(id, leader)) {
             let awaited = tiling.touches(tile).iter().map(|&piece| self.finished_at[piece]);
-            self.phases[tile] = awaited.fold(progress, f64::max);
-            tiling
-                .writes(tile)
-                .iter()
-                .for_each(|&piece| self.finished_at[piece] = self.phases[tile]);
+            let awaited = awaited.filter(|&(time, _)| time == self.times[tile]);
+            self.phases[tile] = awaited.map(|(_, phase)| phase).fold(progress, f64::max);
+            for &piece in tiling.writes(tile) {
+                self.finished_at[piece] = (self.times[tile], self.phases[tile]);
+            }
         }
-
         tiling.clear_just_in_time(id, &mut self.phases);
 
         let (operation, phases) = (&program.operations[id], &self.phases[tiles]);
         let starts = phases.iter().copied().fold(1.0, f64::min);
         let written = &self.finished_at[tiling.pieces_of[operation.result()].clone()];
-        let first_finished = written.iter().copied().fold(1.0, f64::min);
+        let first_finished = written.iter().map(|&(_, phase)| phase).fold(1.0, f64::min);
         let gains_nothing = self.pending_producers(id).any(|producer| {
             let ends = self.ends[&producer].expect("it can run inside the loop");
             let input = program.operations[producer].result();
@@ -188,10 +206,28 @@ impl Scan<'_> {
         (!gains_nothing).then(|| phases.iter().copied().fold(0.0, f64::max))
     }
 
+    /// How far each of an operation's tiles is through its leader, or through its strip of that.
+    fn progress(&self, id: OperationId, leader: Option<ValueId>) -> Vec<f64> {
+        let (tiling, tiles) = (self.tiling, self.tiling.tiles_of[id].clone());
+        let part = |tile| Some((tiling.piece_of(tile, leader?)?, self.times[tile].to_bits()));
+        let mut strips = FxHashMap::default();
+        for (piece, time) in tiles.clone().filter(|_| tiling.has_strips).filter_map(part) {
+            let strip = strips.entry(time).or_insert(piece.elements.clone());
+            *strip = strip.start.min(piece.elements.start)..strip.end.max(piece.elements.end);
+        }
+        let each = tiles.map(part).map(|part| {
+            let Some((piece, time)) = part else { return 0.0 };
+            let whole = 0..self.program.values[piece.value].len();
+            let strip = strips.get(&time).unwrap_or(&whole);
+            (piece.elements.start - strip.start) as f64 / strip.len() as f64
+        });
+        each.collect()
+    }
+
     fn forget_phases(&mut self) {
         for id in std::mem::take(&mut self.ends).into_keys() {
             for result in self.program.operations[id].results() {
-                self.finished_at[self.tiling.pieces_of[result].clone()].fill(0.0);
+                self.finished_at[self.tiling.pieces_of[result].clone()].fill((0.0, 0.0));
             }
         }
     }

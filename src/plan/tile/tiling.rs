@@ -61,6 +61,8 @@ pub(in crate::plan) struct Tiling {
     pub tiles_of: Vec<Range<TileId>>,
     /// The most elements that a piece was meant to have.
     pub piece_len: usize,
+    /// Whether any value has several strips.
+    pub has_strips: bool,
     tiles: Vec<Tile>,
     touched: Vec<PieceId>,
     patterns: Vec<Rc<Pattern>>,
@@ -69,7 +71,8 @@ pub(in crate::plan) struct Tiling {
 impl Tiling {
     pub fn new(program: &Program, outline: &Outline) -> Self {
         let (patterns, piece_len) = (outline.patterns.clone(), outline.piece_len);
-        let mut tiling = Self { patterns, piece_len, ..Self::default() };
+        let mut tiling =
+            Self { patterns, piece_len, has_strips: outline.has_strips, ..Self::default() };
         for (value, partition) in outline.partitions.iter().enumerate() {
             let (first, is_in_arena) = (tiling.pieces.len(), program.is_in_arena(value));
             if let Some(partition) = partition {
@@ -161,6 +164,14 @@ impl Tiling {
 
     pub fn touches(&self, tile: TileId) -> &[PieceId] {
         self.groups(tile, 0..3)
+    }
+
+    /// The first piece of a value that a tile touches.
+    pub fn piece_of(&self, tile: TileId, value: ValueId) -> Option<&Piece> {
+        self.touches(tile)
+            .iter()
+            .map(|&piece| &self.pieces[piece])
+            .find(|piece| piece.value == value)
     }
 
     /// Gives each tile that clears a piece the time of the first that adds to it, which is the next.

@@ -12,7 +12,10 @@ use crate::plan::Reason;
 use crate::plan::lower::{Access, Dependencies, Operation, Program, Strip, Value, ValueId};
 
 /// The most axes of one value that are followed.
-const MAX_AXES: usize = 4;
+const MAX_AXES: usize = 6;
+
+/// With more rows than this for each column, a strip has too few neighbouring elements.
+const MAX_ROWS_PER_COLUMN: usize = 4;
 
 /// The temporaries that share an axis.
 pub(super) struct Family {
@@ -37,6 +40,7 @@ pub(super) fn through(
             accesses.flat_map(|access| &access.strides).map(|s| s.unsigned_abs() as usize);
         all.extend(strides.filter(|&stride| stride > 1 && value.len().is_multiple_of(stride)));
     }
+    all.retain(|&pitch| value.len() / pitch / MAX_ROWS_PER_COLUMN <= pitch);
     all.sort_unstable_by(|a, b| b.cmp(a));
     all.dedup();
     let families = all.into_iter().take(MAX_AXES);
@@ -66,7 +70,7 @@ impl Family {
                         continue;
                     };
                     let value = &program.values[other];
-                    let pitch = pitch_of(value, access, axis, steps);
+                    let pitch = pitch_of(value, operation, access, axis, steps);
                     let Some(pitch) = pitch.filter(|_| value.strip.is_none()) else { continue };
                     let (_, strides) = members.entry(other).or_insert_with(|| {
                         pending.push((value.len(), other));
@@ -123,8 +127,22 @@ fn walk_along(operation: &Operation, access: &Access, pitch: usize) -> Option<(u
 }
 
 /// The pitch of the axis that `steps` of a loop walk. A halo makes the two differ a little.
-fn pitch_of(value: &Value, access: &Access, axis: usize, steps: usize) -> Option<usize> {
+fn pitch_of(
+    value: &Value,
+    operation: &Operation,
+    access: &Access,
+    axis: usize,
+    steps: usize,
+) -> Option<usize> {
     let swept = access.strides[axis].unsigned_abs() as usize * steps;
+    // The offsets within a window are no axis of what it slides over.
+    let slides = |(&stride, &extent): (&i64, &usize)| {
+        extent > steps && (swept / steps..swept).contains(&(stride.unsigned_abs() as usize))
+    };
+    let mut others = access.strides.iter().zip(&operation.extents).enumerate();
+    if others.any(|(other, each)| other != axis && slides(each)) {
+        return None;
+    }
     let padded = access.overhangs.iter().filter(|overhang| overhang.position.strides[axis] != 0);
     let padded = padded.map(|overhang| (overhang.length * overhang.stride) as usize);
     let near = padded.chain(pitches(value)).filter(|&pitch| pitch / 2 < swept && swept / 2 < pitch);

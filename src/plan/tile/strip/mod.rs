@@ -2,19 +2,19 @@
 //! it through all of them before the next.
 //!
 //! The axis may be a batch's images, a graph's edges or an image's rows. Whatever couples the strips,
-//! as BatchNorm does, only ends a stage of the [order](order). So a poor choice of axis costs time,
+//! as BatchNorm does, only ends a stage of the [order](times()). So a poor choice of axis costs time,
 //! and never changes a result.
 
 mod columns;
 mod cuts;
 mod family;
-mod order;
+mod times;
 
 use std::cmp::Reverse;
 
 pub(super) use cuts::{even, following};
 use family::Family;
-pub(in crate::plan) use order::strip_by_strip;
+pub(super) use times::times;
 
 use crate::graph::Profile;
 use crate::plan::lower::{Dependencies, Program, ValueId};

@@ -1,35 +1,15 @@
-//! Takes one strip through all of its operations, forward and backward, before the next.
+//! When each tile runs, if one strip goes through all of its operations before the next.
 //!
 //! Each tile gets a time: its stage, plus how far along the axis its strip begins, or else the time
 //! of what it waits for. An operation whose first strip has to wait for most of the others begins a
-//! new stage. Tiles of one time keep the order that they had, so the result is as valid as that.
+//! new stage.
 
+use crate::plan::Reason;
 use crate::plan::lower::{Dependencies, OperationId, Program, ValueId};
-use crate::plan::tile::{Schedule, TileId, Tiling};
+use crate::plan::tile::{TileId, Tiling};
 
 /// The share of a stage that an operation may lag by, as halos make it, before it begins the next.
 const MAX_LAG: f64 = 0.5;
-
-pub(in crate::plan) fn strip_by_strip(
-    program: &Program,
-    dependencies: &Dependencies,
-    tiling: &Tiling,
-    within: &Schedule,
-) -> Schedule {
-    let times = times(program, dependencies, tiling);
-    let mut positions = Vec::from_iter(0..within.tiles.len());
-    // Positive floats sort as their bits do.
-    let time = |position: usize| times[within.tiles[position]].to_bits();
-    positions.sort_by_key(|&position| time(position));
-
-    let mut schedule = Schedule::default();
-    let part = |position: usize| (time(position), within.loop_end[position]);
-    for each in positions.chunk_by(|&a, &b| part(a) == part(b)) {
-        schedule.tiles.extend(each.iter().map(|&position| within.tiles[position]));
-        schedule.loop_end.resize(schedule.tiles.len(), schedule.tiles.len());
-    }
-    schedule
-}
 
 struct Clock<'a> {
     program: &'a Program,
@@ -41,7 +21,11 @@ struct Clock<'a> {
     finished_at: Vec<f64>,
 }
 
-fn times(program: &Program, dependencies: &Dependencies, tiling: &Tiling) -> Vec<f64> {
+pub(in crate::plan::tile) fn times(
+    program: &Program,
+    dependencies: &Dependencies,
+    tiling: &Tiling,
+) -> Vec<f64> {
     let (times, finished_at) = (vec![0.0; tiling.tile_count()], vec![0.0; tiling.pieces.len()]);
     let mut clock = Clock { program, tiling, stage: 0.0, times, finished_at };
     let mut ends = Vec::with_capacity(program.operations.len());
@@ -80,14 +64,15 @@ impl Clock<'_> {
         }
         let finished = result.map(|value| &self.finished_at[tiling.pieces_of[value].clone()]);
         let first = finished.map_or(begun, |all| all.iter().copied().fold(f64::INFINITY, f64::min));
-        if due.is_finite() { first - due } else { 0.0 }
+        // Merging partial results is too little work to be worth a stage.
+        let is_merge = leader.is_some_and(|value| program.values[value].reason == Reason::Partial);
+        if due.is_finite() && (result.is_some() || !is_merge) { first - due } else { 0.0 }
     }
 }
 
 /// How far along the axis the strip begins in which a tile touches `value`.
 fn progress(program: &Program, tiling: &Tiling, value: ValueId, tile: TileId) -> Option<f64> {
-    let mut pieces = tiling.touches(tile).iter().map(|&piece| &tiling.pieces[piece]);
-    let (piece, value) = (pieces.find(|piece| piece.value == value)?, &program.values[value]);
+    let (piece, value) = (tiling.piece_of(tile, value)?, &program.values[value]);
     let strip = value.strip?;
     let middle = piece.elements.start.midpoint(piece.elements.end);
     let step = (middle as u128 * strip.length as u128 / value.len() as u128) as usize;
