@@ -77,7 +77,8 @@ pub(crate) fn plan(
     };
     let variants = fit::Variants { by_columns: &by_columns, unstaged: &unstaged };
     let layout = fit::fit(by_rows, variants, profile, room, observer)?;
-    let plan = emit::emit(&layout, profile, observer);
+    let plan =
+        Plan { couplings: layout.couplings.clone(), ..emit::emit(&layout, profile, observer) };
     verify::verify(&plan, &profile.limits).map_err(|fault| {
         Error::new(ErrorKind::Internal, format!("the planner made an invalid plan: {fault}"))
     })?;

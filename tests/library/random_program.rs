@@ -1,6 +1,9 @@
 //! Seeded random programs that mix views, broadcasts, gathers, reductions and products.
 
-use tightrope::{Attention, Conv, Device, Pool, Tensor};
+use tightrope::{
+    Attention, Conv, ConvTranspose, Device, GridMode, GridSample, Interpolate, InterpolateMode,
+    PadMode, Pool, Tensor,
+};
 
 pub struct Random(pub u64);
 
@@ -117,7 +120,7 @@ impl<'a> Program<'a> {
             .collect();
         let mut resized = shape.to_vec();
         resized[axis as usize] = 1 + self.random.below(7);
-        match self.random.below(if self.smooth { 27 } else { 31 }) {
+        match self.random.below(if self.smooth { 38 } else { 45 }) {
             0 => x.tanh(),
             1 => (x * 2.0).sin(),
             2 => x + self.partner(shape),
@@ -175,10 +178,63 @@ impl<'a> Program<'a> {
                 x.conv1d(self.input(&[3, x.size(-2), 3]), options) / (x.size(-2) as f64).sqrt()
             }
             26 => x.avg_pool1d(Pool::new(3).stride(2).padding(1).ceil_mode(true)),
-            27 => x.max(axes),
-            28 => x.maximum(self.partner(shape)),
-            29 => x.max_pool1d(Pool::new(2).padding(1)),
-            30 => x.relu(),
+            27 if (3..=5).contains(&x.rank()) => {
+                use InterpolateMode::{Area, Cubic, Linear, Nearest};
+                let mut size = shape[2..].to_vec();
+                size[axis as usize % (x.rank() - 2)] = 1 + self.random.below(30);
+                let mode = self.random.pick(&[Nearest, Linear, Cubic, Area]);
+                x.interpolate(Interpolate::size(size).mode(mode))
+            }
+            28 if (2..=3).contains(&x.rank()) => {
+                let options = ConvTranspose::new()
+                    .stride(1 + self.random.below(3))
+                    .padding(self.random.below(2))
+                    .dilation(1 + self.random.below(2));
+                x.conv_transpose1d(self.input(&[x.size(-2), 2, 3]), options)
+                    / (x.size(-2) as f64).sqrt()
+            }
+            29 => {
+                let mode =
+                    self.random.pick(&[PadMode::Reflect, PadMode::Replicate, PadMode::Circular]);
+                x.pad_mode(axis, self.random.below(length), self.random.below(length), mode)
+            }
+            30 => x.unfold(axis, 1 + self.random.below(length), 1 + self.random.below(3)),
+            31 if x.rank() > 1 => {
+                // The grid is constant, because the result has kinks along it.
+                let points = self.random.floats(12);
+                let grid = Tensor::from_vec(self.device, points, [1, 2, 3, 2]) * 1.3;
+                let images =
+                    x.reshape([1, x.numel() / x.size(-2) / x.size(-1), x.size(-2), x.size(-1)]);
+                let mode = self.random.pick(&[GridMode::Linear, GridMode::Cubic]);
+                images.grid_sample(grid, GridSample::new().mode(mode))
+            }
+            32 => x.adaptive_avg_pool1d(1 + self.random.below(9)),
+            33 => x.tanh().cumprod(axis) + x.roll(2, axis).logcumsumexp(axis),
+            34 => {
+                let index = self.indices(&[length], resized[axis as usize]);
+                let base = self.partner(&resized).expand(&resized);
+                base.index_copy(axis, &index, x).index_add_with(axis, &index, x, 0.5)
+            }
+            35 => {
+                let source = self.partner(&resized).expand(&resized);
+                x.scatter(axis, &self.indices(&resized, length), source)
+            }
+            36 if x.rank() > 1 => {
+                let [i, j] = [0, 1].map(|n| self.indices(&[5], 2 * shape[n]) - shape[n] as i32);
+                x.index_put([&i, &j], x.index([&i, &j]).sin())
+            }
+            37 if x.rank() > 1 => {
+                let (rows, depth) = (x.flatten(0, -2), x.size(-1));
+                let offsets = self.indices(&[3], rows.size(0) + 1).sort(0).0;
+                rows.grouped_mm(self.input(&[3, depth, 4]), &offsets) / (depth as f64).sqrt()
+            }
+            38 => x.max(axes),
+            39 => x.maximum(self.partner(shape)),
+            40 => x.max_pool1d(Pool::new(2).padding(1)),
+            41 => x.relu(),
+            42 => x.adaptive_max_pool1d(1 + self.random.below(9)),
+            43 => x.topk(1 + self.random.below(length), axis).0,
+            44 => x.sort(axis).0 + x.cummax(axis).0,
             _ => x.layer_norm(axes, 0.5),
         }
     }

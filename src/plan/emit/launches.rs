@@ -232,11 +232,11 @@ impl Emitter<'_> {
         ranges: &[Range<usize>],
         id: Option<PieceId>,
     ) -> Addressing {
+        let local = id.map(|id| self.tiling.pieces[id].localize(access));
+        let access = local.as_ref().unwrap_or(access);
         let strides = access.strides.iter().map(|&stride| stride as i32).collect();
-        let start = access.start(ranges);
-        let Some(id) = id else {
-            return Addressing { offset: start as i32, strides, last: 0, gate: OPEN };
-        };
+        let offset = access.start(ranges) as i32;
+        let Some(id) = id else { return Addressing { offset, strides, last: 0, gate: OPEN } };
         let piece = &self.tiling.pieces[id];
         let last = piece.elements.len() as i32 - 1;
         // Addresses beyond the value belong to its outer pieces, so every point has one launch.
@@ -245,7 +245,7 @@ impl Emitter<'_> {
             if id == siblings.start { OPEN[0] } else { 0 },
             if id + 1 == siblings.end { OPEN[1] } else { last },
         ];
-        Addressing { offset: (start - piece.elements.start as i64) as i32, strides, last, gate }
+        Addressing { offset, strides, last, gate }
     }
 }
 

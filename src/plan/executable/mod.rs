@@ -10,6 +10,7 @@ pub(super) use loops::{Change, Loop, Progression, exchange_numbers};
 
 use super::lower::{Credit, Value, ValueId};
 use super::{Check, Storage};
+use crate::graph::NodeId;
 use crate::graph::kernel::{Kernel, Launch, Region};
 
 #[derive(Clone, Default)]
@@ -30,6 +31,8 @@ pub(crate) struct Plan {
     pub tier_bytes: u64,
     /// For a plan that does without the tier because of its cap, what it would have taken there.
     pub wanted_tier_bytes: Option<u64>,
+    /// For the smallest plan, the nodes that need all strips of the step before any can go on.
+    pub couplings: Vec<NodeId>,
     pub checks: Vec<Check>,
     /// How long the table of costs says that it takes.
     pub seconds: f64,

@@ -167,6 +167,7 @@ impl Candidate<'_> {
             arena,
             unconstrained: false,
             wanted_tier_bytes: None,
+            couplings: Vec::new(),
         }
     }
 }

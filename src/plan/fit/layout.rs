@@ -7,7 +7,7 @@ use rustc_hash::FxHashMap;
 use super::assign::{Assignment, assign};
 use super::residency::{resident_bytes, streamed_bytes};
 use super::timeline::{Slot, Timeline};
-use crate::graph::Limits;
+use crate::graph::{Limits, NodeId};
 use crate::plan::lower::Program;
 use crate::plan::tile::{Liveness, PieceId};
 
@@ -23,6 +23,8 @@ pub(in crate::plan) struct Layout {
     pub unconstrained: bool,
     /// If it does without the tier because of the cap, what it would have taken there.
     pub wanted_tier_bytes: Option<u64>,
+    /// See [`Plan::couplings`](crate::plan::Plan::couplings).
+    pub couplings: Vec<NodeId>,
 }
 
 impl Layout {

@@ -26,7 +26,7 @@ pub(super) use timeline::{Run, SlotId};
 
 use super::Observer;
 use super::lower::Program;
-use super::tile::strip;
+use super::tile::{couplings, strip};
 use crate::Result;
 use crate::graph::Profile;
 
@@ -165,7 +165,9 @@ impl<'a> Fitter<'a> {
             let uncapped = self.fastest(room, Some(Tier { bytes: u64::MAX, ..tier }))?;
             wanted = uncapped.map(|layout| layout.tier_bytes()).or(wanted);
         }
-        Ok(Layout { wanted_tier_bytes: wanted, ..layout })
+        let outermost = self.by_strips.iter().flatten().next();
+        let couplings = outermost.map_or_else(Vec::new, |search| couplings(&search.program));
+        Ok(Layout { wanted_tier_bytes: wanted, couplings, ..layout })
     }
 
     /// The smallest layout in which all that outlives the step is in this tier, or else resident.

@@ -20,5 +20,5 @@ pub(super) use liveness::Liveness;
 pub(super) use order::{Schedule, order};
 pub(super) use outline::{Outline, Tiler};
 pub(super) use pattern::{Cell, Effect};
-pub(super) use strip::strip;
+pub(super) use strip::{couplings, strip};
 pub(super) use tiling::{PieceId, TileId, Tiling};

@@ -19,7 +19,9 @@ impl<'a> Lab<'a> {
     fn noise(&mut self, shape: &[usize], scale: f32) -> Tensor {
         self.made += 1;
         let seed = 31 * self.made;
-        Tensor::from_fn(self.device, shape, move |at| ((at * at % 1009 + seed) as f32).sin() * scale)
+        Tensor::from_fn(self.device, shape, move |at| {
+            ((at * at % 1009 + seed) as f32).sin() * scale
+        })
     }
 
     fn integers(&self, shape: &[usize], step: usize, bound: usize) -> Tensor {
@@ -56,9 +58,8 @@ fn doubled(x: &Tensor) -> Tensor {
 
 /// An encoder and a decoder with skips, whose blocks end in `finish`.
 fn hourglass(lab: &mut Lab, x: &Tensor, widths: &[usize], finish: fn(Tensor) -> Tensor) -> Tensor {
-    let block = |lab: &mut Lab, x: Tensor| {
-        (0..2).fold(x, |x, _| finish(lab.conv(&x, widths[0], 3, 1)))
-    };
+    let block =
+        |lab: &mut Lab, x: Tensor| (0..2).fold(x, |x, _| finish(lab.conv(&x, widths[0], 3, 1)));
     let skip = block(lab, x.clone());
     if widths.len() == 1 {
         return skip;
@@ -71,7 +72,8 @@ fn hourglass(lab: &mut Lab, x: &Tensor, widths: &[usize], finish: fn(Tensor) -> 
 
 /// The images meet only in the Dice term of the loss.
 pub fn unet(lab: &mut Lab, [batch, side]: [usize; 2], widths: &[usize]) -> Tensor {
-    let (images, labels) = (lab.noise(&[batch, 3, side, side], 1.0), lab.integers(&[batch, side, side], 7, 4));
+    let (images, labels) =
+        (lab.noise(&[batch, 3, side, side], 1.0), lab.integers(&[batch, side, side], 7, 4));
     let features = hourglass(lab, &images, widths, |x| x.group_norm(2, 1e-5).silu());
     let logits = lab.conv(&features, 4, 1, 1);
     let (p, truth) = (logits.softmax(1), labels.one_hot(4).permute([0, 3, 1, 2]));
@@ -94,7 +96,12 @@ pub fn volume(lab: &mut Lab, [depth, side]: [usize; 2], widths: &[usize]) -> Ten
 }
 
 /// Residual convolutions on one photograph.
-pub fn denoiser(lab: &mut Lab, [height, width]: [usize; 2], channels: usize, blocks: usize) -> Tensor {
+pub fn denoiser(
+    lab: &mut Lab,
+    [height, width]: [usize; 2],
+    channels: usize,
+    blocks: usize,
+) -> Tensor {
     let [noisy, clean] = [(); 2].map(|()| lab.noise(&[1, 3, height, width], 1.0));
     let mut x = lab.conv(&noisy, channels, 3, 1);
     for _ in 0..blocks {
@@ -105,7 +112,12 @@ pub fn denoiser(lab: &mut Lab, [height, width]: [usize; 2], channels: usize, blo
 }
 
 /// A radiance field: an MLP on the samples of each ray, and volume rendering along it.
-pub fn radiance_field(lab: &mut Lab, [rays, samples]: [usize; 2], width: usize, depth: usize) -> Tensor {
+pub fn radiance_field(
+    lab: &mut Lab,
+    [rays, samples]: [usize; 2],
+    width: usize,
+    depth: usize,
+) -> Tensor {
     let [origins, directions] = [(); 2].map(|()| lab.noise(&[rays, 1, 3], 1.0));
     let distances = Tensor::arange(lab.device, 0..samples as i32).unsqueeze(1) / samples as f64;
     let frequencies = lab.noise(&[10], 4.0);
@@ -123,7 +135,12 @@ pub fn radiance_field(lab: &mut Lab, [rays, samples]: [usize; 2], width: usize, 
 }
 
 /// Two encoders, and a contrastive loss in which every pair of the batch meets.
-pub fn two_towers(lab: &mut Lab, [batch, tokens]: [usize; 2], width: usize, depth: usize) -> Tensor {
+pub fn two_towers(
+    lab: &mut Lab,
+    [batch, tokens]: [usize; 2],
+    width: usize,
+    depth: usize,
+) -> Tensor {
     let [left, right] = [tokens, tokens / 2].map(|tokens| {
         let table = lab.weight(&[256, width], 2);
         let mut x = table.embedding(&lab.integers(&[batch, tokens], tokens + 1, 251));
@@ -133,12 +150,18 @@ pub fn two_towers(lab: &mut Lab, [batch, tokens]: [usize; 2], width: usize, dept
         }
         x.mean(1).rms_norm(-1, 1e-6) / (width as f64).sqrt()
     });
-    let (logits, own) = (left.matmul(right.t()) * 10.0, Tensor::arange(lab.device, 0..batch as i32));
+    let (logits, own) =
+        (left.matmul(right.t()) * 10.0, Tensor::arange(lab.device, 0..batch as i32));
     logits.cross_entropy(&own) + logits.t().cross_entropy(&own)
 }
 
 /// Tokens come first and the batch second, and each layer mixes the tokens.
-pub fn length_first(lab: &mut Lab, [length, batch]: [usize; 2], width: usize, depth: usize) -> Tensor {
+pub fn length_first(
+    lab: &mut Lab,
+    [length, batch]: [usize; 2],
+    width: usize,
+    depth: usize,
+) -> Tensor {
     let mut x = lab.noise(&[length, batch, 4], 1.0);
     for _ in 0..depth {
         let hidden = lab.linear(&x, width).silu();
@@ -148,7 +171,12 @@ pub fn length_first(lab: &mut Lab, [length, batch]: [usize; 2], width: usize, de
 }
 
 /// Graph attention, with a norm after each layer.
-pub fn message_passing(lab: &mut Lab, [nodes, edges]: [usize; 2], width: usize, depth: usize) -> Tensor {
+pub fn message_passing(
+    lab: &mut Lab,
+    [nodes, edges]: [usize; 2],
+    width: usize,
+    depth: usize,
+) -> Tensor {
     let [from, to] = [1, 7].map(|step| lab.integers(&[edges], step, nodes));
     let mut h = lab.noise(&[nodes, width], 1.0);
     for _ in 0..depth {
@@ -164,8 +192,14 @@ pub fn message_passing(lab: &mut Lab, [nodes, edges]: [usize; 2], width: usize, 
 }
 
 /// A joint network, of whose logits a recurrence over the labels takes two for each row.
-pub fn transducer(lab: &mut Lab, [frames, labels]: [usize; 2], width: usize, words: usize) -> Tensor {
-    let joint = (lab.weight(&[2, frames, 1, width], 2) + lab.weight(&[2, 1, labels, width], 2)).tanh();
+pub fn transducer(
+    lab: &mut Lab,
+    [frames, labels]: [usize; 2],
+    width: usize,
+    words: usize,
+) -> Tensor {
+    let joint =
+        (lab.weight(&[2, frames, 1, width], 2) + lab.weight(&[2, 1, labels, width], 2)).tanh();
     let scores = lab.linear(&joint, words).log_softmax(-1);
     let spoken = lab.integers(&[2, 1, labels, 1], 5, words).expand([2, frames, labels, 1]);
     let (emit, blank) = (scores.gather(3, &spoken).squeeze(3), scores.select(3, 0));
@@ -184,14 +218,20 @@ pub fn transducer(lab: &mut Lab, [frames, labels]: [usize; 2], width: usize, wor
 pub fn upsampled_loss(lab: &mut Lab, side: usize, classes: usize) -> Tensor {
     let source = |i: usize| ((i as f32 + 0.5) / 4.0 - 0.5).max(0.0);
     let [low, high] = [0, 1].map(|next| {
-        Tensor::from_fn(lab.device, [4 * side], move |i| (source(i) as usize + next).min(side - 1) as i32)
+        Tensor::from_fn(lab.device, [4 * side], move |i| {
+            (source(i) as usize + next).min(side - 1) as i32
+        })
     });
     let share = Tensor::from_fn(lab.device, [4 * side], move |i| source(i).fract());
     let blend = |x: &Tensor, axis, share: &Tensor| {
         x.index_select(axis, &low) * (1.0 - share) + x.index_select(axis, &high) * share
     };
     let wide = blend(&lab.weight(&[2, classes, side, side], 2), 3, &share);
-    blend(&wide, 2, &share.unsqueeze(1)).cross_entropy(&lab.integers(&[2, 4 * side, 4 * side], 7, classes))
+    blend(&wide, 2, &share.unsqueeze(1)).cross_entropy(&lab.integers(
+        &[2, 4 * side, 4 * side],
+        7,
+        classes,
+    ))
 }
 
 /// A loss on a critic's gradient, so that the step has second derivatives.

@@ -6,12 +6,14 @@
 //! and never changes a result.
 
 mod columns;
+mod coupling;
 mod cuts;
 mod family;
 mod times;
 
 use std::cmp::Reverse;
 
+pub(in crate::plan) use coupling::couplings;
 pub(super) use cuts::{even, following};
 use family::Family;
 pub(super) use times::times;
