@@ -6,6 +6,9 @@ use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::derivative::input_gradient;
 use super::inverse::Rebuilt;
+use super::products::Products;
+use super::slices::Slices;
+use super::twins::Twins;
 use crate::graph::{Call, DType, Derivative, Op};
 use crate::runtime::{Node, Recipe};
 use crate::tensor::Tensor;
@@ -67,57 +70,102 @@ pub(crate) fn gradients(loss: &Tensor, inputs: &[&Tensor]) -> Result<Vec<Option<
     let path = between(&wanted, &loss.node);
     let on_path: FxHashSet<u64> = path.iter().map(|node| node.id).collect();
 
-    let mut sums: FxHashMap<u64, Tensor> = FxHashMap::default();
-    // For each call of a composite with a rule: its results, and their gradients.
-    let mut calls: FxHashMap<u64, Vec<Option<[Tensor; 2]>>> = FxHashMap::default();
-    let mut rebuilt = Rebuilt::default();
-    sums.insert(loss.node.id, loss.ones_like());
+    let twins = Twins::among(&path, &wanted);
+    let mut pass = Pass {
+        slices: Slices::among(&path, &wanted, &twins),
+        products: Products::among(&path, &on_path, &twins),
+        sums: FxHashMap::from_iter([(loss.node.id, loss.ones_like())]),
+        calls: FxHashMap::default(),
+        rebuilt: Rebuilt::default(),
+        on_path: &on_path,
+        twins: &twins,
+    };
     for &node in path.iter().rev() {
         let Recipe::Op(op) = &node.recipe else { continue };
         let is_wanted = wanted.contains(&node.id);
-        let g = if is_wanted { sums.get(&node.id).cloned() } else { sums.remove(&node.id) };
-        let results = calls.remove(&node.id);
-        if g.is_none() && results.is_none() {
-            continue;
-        }
-        node.origin.backward(op.name()).pin(|| {
-            rebuilt.learn_from(node);
-            let output = rebuilt.get(node);
-            let operands: Vec<Tensor> =
-                node.inputs.iter().map(|input| rebuilt.get(input)).collect();
-            let inputs =
-                || differentiable_inputs(node).filter(|(_, input)| on_path.contains(&input.id));
-            let mut by_rule = Vec::new();
-            if let (Some((call, rule)), Some(results)) = (rule_of(node), &results) {
-                let (operands, _) = call.split_inputs(&operands);
-                let mut is_wanted = vec![false; operands.len()];
-                inputs().for_each(|(position, _)| is_wanted[position] = true);
-                let upstream = Upstream { call: &output, operands, results, is_wanted: &is_wanted };
-                by_rule = rule(&call.composite, &upstream)?;
-            }
-            for (position, input) in inputs() {
-                let part = match (op, &g, rule_of(input)) {
-                    (&Op::Result(index), Some(g), Some((call, _))) => {
-                        let slots = calls.entry(input.id).or_insert(vec![None; call.results.len()]);
-                        let sum = slots[index].take().map_or(g.clone(), |[_, sum]| sum + g);
-                        slots[index] = Some([output.clone(), sum]);
-                        continue;
-                    }
-                    (_, Some(g), _) => input_gradient(op, position, &operands, &output, g),
-                    (_, None, _) => by_rule[position].take().expect("a rule gives what is wanted"),
-                };
-                let sum = sums.remove(&input.id).map_or(part.clone(), |sum| sum + part);
-                sums.insert(input.id, sum);
-            }
-            Ok::<(), Error>(())
-        })?;
+        let g =
+            if is_wanted { pass.sums.get(&node.id).cloned() } else { pass.sums.remove(&node.id) };
+        node.origin.backward(op.name()).pin(|| pass.visit(node, op, g))?;
     }
     let found = |input: &&Tensor| {
-        sums.get(&input.node.id)
+        (pass.sums.get(&input.node.id))
             .filter(|_| on_path.contains(&input.node.id))
             .map(|sum| sum.node.origin.pin(|| sum.cast(DType::F32)))
     };
     Ok(inputs.iter().map(found).collect())
+}
+
+/// A backward pass under way.
+struct Pass<'a> {
+    on_path: &'a FxHashSet<u64>,
+    twins: &'a Twins<'a>,
+    slices: Slices,
+    products: Products,
+    rebuilt: Rebuilt,
+    /// By node, the sum of the parts of its gradient so far.
+    sums: FxHashMap<u64, Tensor>,
+    /// For each call of a composite with a rule: its results, and their gradients.
+    calls: FxHashMap<u64, Vec<Option<[Tensor; 2]>>>,
+}
+
+impl Pass<'_> {
+    fn add(&mut self, node: u64, part: Tensor) {
+        let sum = self.sums.remove(&node).map_or(part.clone(), |sum| sum + part);
+        self.sums.insert(node, sum);
+    }
+
+    /// Passes on the gradient `g` of a node.
+    fn visit(&mut self, node: &Arc<Node>, op: &Op, g: Option<Tensor>) -> Result<()> {
+        if self.slices.has(node) {
+            if let Some((whole, part)) = self.slices.collect(node, g) {
+                self.add(whole, part);
+            }
+            return Ok(());
+        }
+        let results = self.calls.remove(&node.id);
+        if g.is_none() && results.is_none() {
+            return Ok(());
+        }
+        self.rebuilt.learn_from(node);
+        let output = self.rebuilt.get(node);
+        let operands: Vec<Tensor> =
+            node.inputs.iter().map(|input| self.rebuilt.get(input)).collect();
+        let on_path = self.on_path;
+        let inputs =
+            || differentiable_inputs(node).filter(|(_, input)| on_path.contains(&input.id));
+        let mut by_rule = Vec::new();
+        if let (Some((call, rule)), Some(results)) = (rule_of(node), &results) {
+            let (operands, _) = call.split_inputs(&operands);
+            let mut is_wanted = vec![false; operands.len()];
+            inputs().for_each(|(position, _)| is_wanted[position] = true);
+            let upstream = Upstream { call: &output, operands, results, is_wanted: &is_wanted };
+            by_rule = rule(&call.composite, &upstream)?;
+        }
+        for (position, input) in inputs() {
+            let target = self.twins.eldest(input).id;
+            let part = match (op, &g, rule_of(input)) {
+                (&Op::Result(index), Some(g), Some((call, _))) => {
+                    let slots =
+                        self.calls.entry(input.id).or_insert(vec![None; call.results.len()]);
+                    let sum = slots[index].take().map_or(g.clone(), |[_, sum]| sum + g);
+                    slots[index] = Some([output.clone(), sum]);
+                    continue;
+                }
+                (_, Some(g), _) if self.products.has(node, position) => {
+                    let Some(part) = self.products.collect(node, position, &operands, g) else {
+                        continue;
+                    };
+                    // Fused, the additions would keep many weight-sized terms waiting.
+                    self.sums.entry(target).and_modify(|sum| *sum = sum.stored());
+                    part
+                }
+                (_, Some(g), _) => input_gradient(op, position, &operands, &output, g),
+                (_, None, _) => by_rule[position].take().expect("a rule gives what is wanted"),
+            };
+            self.add(target, part);
+        }
+        Ok(())
+    }
 }
 
 /// The nodes on a differentiable path from one of `wanted` to `loss`, in the program's order.

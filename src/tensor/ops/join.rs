@@ -1,8 +1,34 @@
 //! Padding, joining and triangles. Like views they take no memory, but they choose between sources.
 
 use crate::graph::shape::with_axis;
-use crate::graph::{Derivative, Op};
+use crate::graph::{DType, Derivative, Hint, Op};
+use crate::runtime::Origin;
 use crate::tensor::{Operand, Tensor};
+
+/// How many parts one kernel joins, when there are too many for a single one.
+pub(in crate::tensor) const FAN_IN: usize = 8;
+
+/// Joins neighbours until one part is left, so that the work for each element is logarithmic in
+/// the number of parts.
+pub(in crate::tensor) fn in_pairs<P: Clone>(
+    mut parts: Vec<P>,
+    join: impl Fn(&P, &P) -> P,
+    tensor: impl Fn(&mut P) -> &mut Tensor,
+) -> P {
+    let (is_long, mut levels) = (parts.len() > 2 * FAN_IN, 0);
+    while parts.len() > 1 {
+        let is_full = is_long && levels > 0 && levels % FAN_IN.ilog2() == 0;
+        // Left to itself, fusion would store one side of every pair from here on.
+        for part in parts.iter_mut().filter(|_| is_full).map(&tensor) {
+            *part = part.stored();
+        }
+        let joined =
+            |pair: &[P]| pair.get(1).map_or_else(|| pair[0].clone(), |b| join(&pair[0], b));
+        parts = parts.chunks(2).map(joined).collect();
+        levels += 1;
+    }
+    parts.pop().expect("there is a part")
+}
 
 impl Tensor {
     /// Adds zeros before and after `axis`.
@@ -51,29 +77,44 @@ impl Tensor {
             let fits = part.rank() == first.len() && across(part.shape()) == across(first);
             assert!(fits, "cat: shapes {first:?} and {:?} differ off axis {axis}", part.shape());
         }
-        let dtype = parts[0].dtype();
-        let is_uniform = parts.iter().all(|part| part.dtype() == dtype);
-        // Joining in pairs keeps the work for each element logarithmic in the number of parts.
-        while parts.len() > 1 {
-            let mut joined = Vec::new();
-            for pair in parts.chunks(2) {
-                joined.push(match pair {
-                    [a, b] => {
-                        let (a_size, b_size) = (a.size(axis), b.size(axis));
-                        let (a, b) = (a.pad(axis, 0, b_size), b.pad(axis, a_size, 0));
-                        a.positions_along(position).lt(a_size as i32).where_cond(a, b)
-                    }
-                    _ => pair[0].clone(),
-                });
+        if let [only] = &parts[..] {
+            return only.clone();
+        }
+        Origin::caller().pin(|| {
+            let joined = in_pairs(parts.clone(), |a, b| a.followed_by(b, position), |part| part);
+            let is_uniform = parts.iter().all(|part| part.dtype() == parts[0].dtype());
+            let joined = if is_uniform { joined.cast(parts[0].dtype()) } else { joined };
+            if !joined.dtype().is_float() {
+                return joined;
             }
-            parts = joined;
+            // Differentiated as a sum of paddings, each part gets a plain slice of the gradient.
+            let (length, mut end) = (joined.size(axis), 0);
+            let padded = parts.iter().map(|part| {
+                end += part.size(axis);
+                part.pad(axis, end - part.size(axis), length - end)
+            });
+            let sum = padded.reduce(|sum, part| sum + part).expect("there are tensors");
+            let op = Op::Alias(Derivative::Unrounded);
+            joined.derive(op, &[&joined, &sum], joined.shape(), joined.dtype())
+        })
+    }
+
+    fn followed_by(&self, other: &Self, axis: usize) -> Self {
+        let (along, [first, second]) = (axis as isize, [self, other].map(|x| x.shape()[axis]));
+        let (a, b) = (self.pad(along, 0, second), other.pad(along, first, 0));
+        let positions = a.positions_along(axis);
+        let border = positions.derive(Op::Size(first), &[], positions.shape(), DType::I32);
+        positions.lt(border).where_cond(a, b)
+    }
+
+    /// The same tensor, written to memory rather than fused. A hint of the user's still holds.
+    #[track_caller]
+    pub(in crate::tensor) fn stored(&self) -> Self {
+        match self.node.hint {
+            None => self.hint(Hint::Store),
+            Some(Hint::NeverStore) => self.clone(),
+            Some(hint) => self.hint(Hint::Store).hint(hint),
         }
-        let joined = parts.remove(0);
-        if !is_uniform || joined.dtype() == dtype {
-            return joined;
-        }
-        let op = Op::Alias(Derivative::Unrounded);
-        joined.derive(op, &[&joined.cast(dtype), &joined], joined.shape(), dtype)
     }
 
     /// Joins tensors of one shape along a new axis.

@@ -202,6 +202,21 @@ impl Tensor {
         parts
     }
 
+    /// The elements at each position along `axis`, without that axis. It undoes
+    /// [`stack`](Self::stack).
+    ///
+    /// ```
+    /// # use tightrope::{Device, Tensor};
+    /// let columns = Tensor::arange(&Device::cpu(), 0..6).reshape([2, 3]).unbind(1);
+    /// assert_eq!(columns[2].to_vec::<i32>()?, [2, 5]);
+    /// # Ok::<(), tightrope::Error>(())
+    /// ```
+    #[track_caller]
+    pub fn unbind(&self, axis: isize) -> Vec<Self> {
+        let size = self.shape()[self.axis("unbind", axis)];
+        Origin::caller().pin(|| (0..size).map(|position| self.select(axis, position)).collect())
+    }
+
     /// Reverses `axes`.
     #[track_caller]
     pub fn flip(&self, axes: impl Axes) -> Self {
