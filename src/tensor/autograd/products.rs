@@ -25,7 +25,7 @@ struct Family {
     position: usize,
     /// The rows of the other factor, or its columns if it is the right one.
     rows: usize,
-    /// How many products make a block.
+    /// How many products make a block. Even with one, the blocks are added up in place.
     steps: usize,
 }
 
@@ -43,11 +43,12 @@ impl Products {
             for (position, factor) in node.inputs.iter().enumerate() {
                 let [height, width] = factor.shape[..] else { continue };
                 let rows = node.shape[1 - position];
-                // Unless a step's factors are smaller than the weight, copying them saves nothing.
                 let (len, waiting) = (height * width, rows.saturating_mul(height + width));
-                if on_path.contains(&factor.id) && (1..=len).contains(&waiting) {
-                    let steps =
-                        1 << (len.saturating_mul(MAX_WAITING) / waiting).min(MAX_STEPS).ilog2();
+                if on_path.contains(&factor.id) && waiting > 0 {
+                    // Unless a step's factors are smaller than the weight, copying them saves nothing.
+                    let most =
+                        if waiting > len { 1 } else { len.saturating_mul(MAX_WAITING) / waiting };
+                    let steps = 1 << most.min(MAX_STEPS).ilog2();
                     let family = Family { weight: twins.eldest(factor).id, position, rows, steps };
                     members.insert((node.id, position), family);
                     families.entry(family).or_insert((0, Vec::new())).0 += 1;
@@ -72,6 +73,10 @@ impl Products {
         g: &Tensor,
     ) -> Option<Tensor> {
         let family = self.members[&(node.id, position)];
+        if family.steps == 1 {
+            let (a, b) = (&factors[0], &factors[1]);
+            return Some(if position == 0 { g.product(&b.t()) } else { a.t().product(g) });
+        }
         let (awaited, pairs) = self.families.get_mut(&family).expect("a member has a family");
         pairs.push(match position {
             0 => [g.t(), factors[1].t()],

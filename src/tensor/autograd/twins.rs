@@ -9,6 +9,9 @@ use super::FEW;
 use crate::graph::{Op, UnaryOp};
 use crate::runtime::{Node, Recipe};
 
+/// Roundings stay apart for longer, because the terms of their gradient then wait in 16 bits.
+const FEW_ROUNDED: usize = 4 * FEW;
+
 /// By node, the eldest of the many that equal it.
 pub(super) struct Twins<'a>(FxHashMap<u64, &'a Node>);
 
@@ -27,7 +30,10 @@ impl<'a> Twins<'a> {
                 *counts.entry(eldest.id).or_default() += 1;
             }
         }
-        twins.0.retain(|_, eldest| counts[&eldest.id] > FEW);
+        let rounds = |node: &Node| matches!(&node.recipe, Recipe::Op(op) if op.is_narrowing());
+        twins.0.retain(|_, eldest| {
+            counts[&eldest.id] > if rounds(eldest) { FEW_ROUNDED } else { FEW }
+        });
         twins
     }
 

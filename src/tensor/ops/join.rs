@@ -15,17 +15,19 @@ pub(in crate::tensor) fn in_pairs<P: Clone>(
     join: impl Fn(&P, &P) -> P,
     tensor: impl Fn(&mut P) -> &mut Tensor,
 ) -> P {
-    let (is_long, mut levels) = (parts.len() > 2 * FAN_IN, 0);
-    while parts.len() > 1 {
-        let is_full = is_long && levels > 0 && levels % FAN_IN.ilog2() == 0;
-        // Left to itself, fusion would store one side of every pair from here on.
-        for part in parts.iter_mut().filter(|_| is_full).map(&tensor) {
-            *part = part.stored();
-        }
+    let (is_long, depth) = (parts.len() > 2 * FAN_IN, parts.len().next_power_of_two().ilog2());
+    for level in 1..=depth {
         let joined =
             |pair: &[P]| pair.get(1).map_or_else(|| pair[0].clone(), |b| join(&pair[0], b));
         parts = parts.chunks(2).map(joined).collect();
-        levels += 1;
+        // Left to itself, fusion would store one side of every pair, and each of the result's
+        // users would choose among all the rest.
+        let each = FAN_IN.ilog2();
+        if is_long && (level == each || (level > each && (depth - level) % each == 0)) {
+            for part in parts.iter_mut().map(&tensor) {
+                *part = part.stored();
+            }
+        }
     }
     parts.pop().expect("there is a part")
 }
@@ -82,8 +84,6 @@ impl Tensor {
         }
         Origin::caller().pin(|| {
             let joined = in_pairs(parts.clone(), |a, b| a.followed_by(b, position), |part| part);
-            let is_uniform = parts.iter().all(|part| part.dtype() == parts[0].dtype());
-            let joined = if is_uniform { joined.cast(parts[0].dtype()) } else { joined };
             if !joined.dtype().is_float() {
                 return joined;
             }
@@ -93,9 +93,8 @@ impl Tensor {
                 end += part.size(axis);
                 part.pad(axis, end - part.size(axis), length - end)
             });
-            let sum = padded.reduce(|sum, part| sum + part).expect("there are tensors");
-            let op = Op::Alias(Derivative::Unrounded);
-            joined.derive(op, &[&joined, &sum], joined.shape(), joined.dtype())
+            joined
+                .differentiated_as(&padded.reduce(|sum, part| sum + part).expect("there are parts"))
         })
     }
 
@@ -104,7 +103,15 @@ impl Tensor {
         let (a, b) = (self.pad(along, 0, second), other.pad(along, first, 0));
         let positions = a.positions_along(axis);
         let border = positions.derive(Op::Size(first), &[], positions.shape(), DType::I32);
-        positions.lt(border).where_cond(a, b)
+        let joined = positions.lt(border).where_cond(a, b);
+        if self.dtype() == other.dtype() { joined.cast(self.dtype()) } else { joined }
+    }
+
+    /// The same tensor, whose gradient goes to `equal`: an expression of the same value, which is
+    /// never computed.
+    #[track_caller]
+    pub(in crate::tensor) fn differentiated_as(&self, equal: &Self) -> Self {
+        self.derive(Op::Alias(Derivative::Unrounded), &[self, equal], self.shape(), self.dtype())
     }
 
     /// The same tensor, written to memory rather than fused. A hint of the user's still holds.
