@@ -3,7 +3,8 @@
 use super::Tensor;
 
 /// A tensor, or an array or a vector of them. For an optimizer's step, the first is the loss and
-/// the others are metrics.
+/// the others are metrics. The state, the inputs and the outputs of a [`scan`](crate::scan) take
+/// these forms too.
 ///
 /// ```
 /// use tightrope::{Device, Tensor, nn::Linear, optim::Sgd};

@@ -1,11 +1,15 @@
 //! Loops: many slices of one tensor, `scan`, recurrent layers and the CTC loss.
 
+mod ctc;
+mod layers;
+mod slices;
+
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
-use tightrope::nn::{Gru, Linear, Lstm, Module, RecurrentConfig};
+use tightrope::nn::{Lstm, RecurrentConfig};
 use tightrope::{
-    Ctc, DType, Device, DeviceKind, ErrorKind, Offload, Plan, Recurrence, Reduction, Result, Scan,
-    Step, Tensor, autocast, checkpoint, grad, scan,
+    Ctc, Device, DeviceKind, Offload, Plan, Recurrence, Result, Scan, Step, Tensor, checkpoint,
+    grad, scan,
 };
 
 use crate::support::*;
@@ -41,125 +45,6 @@ fn assert_near_linear(name: &str, step: impl Fn(usize) -> Vec<Tensor>) {
     };
     let (short, long) = (cost(64), cost(256));
     assert!((0..3).all(|n| long[n] < 6.0 * short[n]), "{name}: from {short:?} to {long:?}");
-}
-
-type Slicing = fn(&Tensor) -> Vec<Tensor>;
-
-/// Ways to take about as many slices of `[batch, length, 8]` as it is long.
-const SLICINGS: [(&str, Slicing); 11] = [
-    ("unbind", |x| x.unbind(1)),
-    ("split", |x| x.split(2, 1)),
-    ("shuffled, with gaps", |x| {
-        (0..x.size(1) / 2).map(|t| x.select(1, t * 7 % x.size(1))).collect()
-    }),
-    ("overlapping", |x| (0..x.size(1) - 2).map(|t| x.narrow(1, t, 2 + t % 2)).collect()),
-    ("repeated", |x| (0..x.size(1)).map(|t| x.select(1, [t / 2, 0][t % 2])).collect()),
-    ("strided", |x| (1..x.size(1) / 2).map(|t| x.slice_step(1, t.., x.size(1) / 2 + 1)).collect()),
-    ("then gates", |x| x.unbind(1).iter().flat_map(|step| step.chunk::<2>(1)).collect()),
-    ("of gates", |x| (0..x.size(1)).map(|t| x.narrow(2, t % 2 * 4, 4).select(1, t)).collect()),
-    ("of views", |x| {
-        (0..x.size(1)).map(|t| x.transpose(0, 1).flatten(1, 2).select(0, t)).collect()
-    }),
-    ("of two axes", |x| [x.unbind(1), x.unbind(2)].concat()),
-    ("peeled", |x| {
-        let rests = std::iter::successors(Some(x.clone()), |rest| Some(rest.slice(1, 1..)));
-        rests.take(x.size(1)).map(|rest| rest.select(1, 0)).collect()
-    }),
-];
-
-#[test]
-fn a_recurrence_over_slices_costs_what_its_length_does() {
-    let device = Device::cpu();
-    for (name, slicing) in SLICINGS {
-        assert_near_linear(name, |length| {
-            let x = wave(&device, [64, length, 8], 0.0);
-            let step = |state: Tensor, slice: &Tensor| (state * 0.9 + slice.sin().sum(..)).tanh();
-            with_gradients(&slicing(&x).iter().fold(Tensor::zeros(&device, []), step), &[&x])
-        });
-    }
-    assert_near_linear("pointwise", |length| {
-        let x = wave(&device, [2, length, 1024], 0.0);
-        let step = |state: Tensor, slice: &Tensor| (state * 0.9 + slice).tanh();
-        let last = x.unbind(1).iter().fold(Tensor::zeros(&device, [2, 1024]), step);
-        with_gradients(&last.sum(..), &[&x])
-    });
-}
-
-#[test]
-fn each_slices_gradient_goes_back_to_its_place() {
-    let (shape, cpu) = ([2, 20, 8], Device::cpu());
-    let on_every_device = SLICINGS.into_iter().filter(|(name, _)| *name == "overlapping");
-    let cases =
-        devices().zip(on_every_device.cycle()).chain(SLICINGS.map(|way| (cpu.clone(), way)));
-    for (device, (name, slicing)) in cases {
-        println!("{name}");
-        let (x, mut expected) = (wave(&device, shape, 0.0), vec![0.0; 320]);
-        let positions = slicing(&Tensor::arange(&cpu, 0..320).reshape(shape));
-        let mut terms = Vec::new();
-        for (n, (slice, positions)) in slicing(&x).iter().zip(positions).enumerate() {
-            let weights: Vec<f32> = (0..slice.numel()).map(|at| (1 + n + 3 * at) as f32).collect();
-            for (at, weight) in positions.to_vec::<i32>().unwrap().into_iter().zip(&weights) {
-                expected[at as usize] += weight;
-            }
-            terms.push((slice * floats(&device, &weights, slice.shape())).sum(..));
-        }
-        let [dx] = grad(&Tensor::stack(&terms, 0).sum(0), [&x]).unwrap();
-        assert_eq!(values(&dx), expected);
-    }
-}
-
-#[test]
-fn one_of_many_equal_views_has_a_gradient_of_its_own() {
-    let x = wave(&Device::cpu(), [1, 8], 0.0);
-    let views: Vec<Tensor> = (0..8).map(|_| x.t()).collect();
-    let slices: Vec<Tensor> = views.iter().zip(0..).map(|(view, t)| view.select(0, t)).collect();
-    let loss = (Tensor::cat(&slices, 0) * Tensor::arange(x.device(), 1..9)).sum(0);
-    let [dx, view, slice] = grad(&loss, [&x, &views[2], &slices[5]]).unwrap();
-    assert_eq!(values(&dx), [1.0, 2.0, 3.0, 4.0, 5.0, 6.0, 7.0, 8.0]);
-    assert_eq!(values(&view), [0.0, 0.0, 3.0, 0.0, 0.0, 0.0, 0.0, 0.0]);
-    assert_eq!(values(&slice), [6.0]);
-    assert_eq!(results(&loss.grad(&slices).unwrap()), values(&dx));
-}
-
-#[test]
-fn a_stack_and_its_gradient_cost_what_its_length_does() {
-    let device = Device::cpu();
-    for axis in [0, 1] {
-        assert_near_linear("stack", |length| {
-            let parts: Vec<Tensor> = (0..length).map(|_| wave(&device, [4, 1024], 0.0)).collect();
-            let all = Tensor::stack(&parts, axis);
-            [all.sin().sum(..).grad(&parts).unwrap(), vec![all]].concat()
-        });
-    }
-    let numbers = Tensor::arange(&device, 0..600).reshape([2, 100, 3]);
-    let again = Tensor::stack(&numbers.unbind(1), 1);
-    assert_eq!(again.to_vec::<i32>().unwrap(), Vec::from_iter(0..600));
-}
-
-#[test]
-fn a_weight_in_a_loop_gets_its_gradient_in_blocks() {
-    type Product = fn(&Tensor, &Tensor) -> Tensor;
-    let products: [Product; 3] =
-        [|h, w| h.matmul(w), |h, w| h.matmul(w.t()), |h, w| w.matmul(h.t()).t()];
-    let device = Device::cpu();
-    for product in products {
-        let last = |weights: &[Tensor]| {
-            let step = |h: Tensor, w: &Tensor| (product(&h, w) * 0.2).tanh() + h * 0.5;
-            weights.iter().fold(wave(&device, [2, 32], 1.0), step).square().sum(..)
-        };
-        let copies: Vec<Tensor> = (0..70).map(|_| wave(&device, [32, 32], 0.0)).collect();
-        let apart = Tensor::stack(&last(&copies).grad(&copies).unwrap(), 0).sum(0);
-        let shared = last(&vec![copies[0].clone(); 70]).grad(&copies[..1]).unwrap();
-        assert_close(&results(&shared), &values(&apart), 1e-4);
-    }
-
-    // Forward and backward, a step takes two products and the weight a third.
-    let (layer, x) =
-        (Linear::new(&device, 1024, 1024).without_bias(), wave(&device, [1, 1024], 0.0));
-    let last = (0..128).fold(x, |h, _| layer.forward(&h).tanh()).sum(..);
-    let (forward, both) =
-        (plan(&[last.clone()]), plan(&with_gradients(&last, &[&layer.weight.tensor()])));
-    assert!(both.predicted_seconds() < 2.5 * forward.predicted_seconds(), "{both}");
 }
 
 #[test]
@@ -225,7 +110,7 @@ fn each_step_draws_its_own_random_numbers() {
 /// A recurrence whose states are much larger than its inputs: the loss, and its gradients.
 fn long_scan(device: &Device, length: usize) -> Vec<Tensor> {
     let (x, w) = (wave(device, [length, 64, 1], 0.0), wave(device, [16, 16], 1.0));
-    let (_, losses) = scan(Tensor::zeros(device, [64, 16]), x.clone(), Scan::new(), |h, x| {
+    let (_, losses) = scan(Tensor::zeros(device, [64, 16]), x, Scan::new(), |h, x| {
         let h = (h.matmul(&w) * 0.1 + x).tanh();
         (h.clone(), h.square().mean(..))
     });
@@ -337,115 +222,9 @@ fn log_depth_scans_take_work_in_proportion_to_their_depth() {
         for levels in [6, 9, 12] {
             let plan = plan(&step(1 << levels, 64, &states));
             let each = plan.flops() / (2 * 64 * levels) / (1 << levels);
-            println!(
-                "{levels} {each} {} {} {}",
-                plan.launches(),
-                plan.predicted_seconds(),
-                plan.peak_bytes() / (512 << levels)
-            );
-            assert!(each < 1000 && plan.launches() < 100 * levels as usize, "{each}: {plan}");
+            assert!(each < 40 && plan.launches() < 12 * levels as usize, "{each}: {plan}");
         }
     }
-}
-
-#[test]
-fn an_lstm_goes_on_from_its_state_and_plans_little_but_its_products() {
-    let device = Device::cpu();
-    let lstm = Lstm::new(&device, 3, 32, RecurrentConfig::new().num_layers(2));
-    let params: Vec<Tensor> = lstm.params().iter().map(|param| param.tensor()).collect();
-    let x = wave(&device, [4, 20, 3], 0.0);
-    let (mut state, mut steps) = (lstm.forward(&x.narrow(1, 0, 0)).1, Vec::new());
-    for step in x.split(1, 1) {
-        let (y, next) = lstm.forward_with(&step, Some(state.each_ref()), None);
-        steps.push(y);
-        state = next;
-    }
-    let all = |y: Tensor| results(&with_gradients(&y.sin().sum(..), &Vec::from_iter(&params)));
-    let expected = all(Tensor::cat(&steps, 1));
-    assert_close(&all(lstm.forward(&x).0), &expected, 1e-4);
-    assert_close(&all(autocast(DType::BF16, || lstm.forward(&x).0)), &expected, 0.05);
-
-    let (lstm, x) =
-        (Lstm::new(&device, 256, 256, RecurrentConfig::new()), wave(&device, [32, 128, 256], 0.0));
-    let inputs: Vec<Tensor> =
-        lstm.params().iter().map(|param| param.tensor()).chain([x.clone()]).collect();
-    let step = plan(&lstm.forward(&x).0.square().sum(..).grad(&inputs).unwrap());
-    let products = 6 * 2 * (32 * 128) * 256 * 1024;
-    assert!(step.flops() < products / 8 * 9 && step.launches() < 9 * 128, "{step}");
-}
-
-#[test]
-fn recurrent_layers_start_as_pytorchs_and_drop_out_between_layers() {
-    let device = Device::cpu();
-    let config = RecurrentConfig::new().dropout(0.5);
-    let [one, two] = [1, 2].map(|count| Gru::new(&device, 3, 64, config.clone().num_layers(count)));
-    for (name, param) in two.named_params() {
-        let largest = param.tensor().abs().max(..).item::<f32>().unwrap();
-        assert!((0.11..=0.125).contains(&largest), "{name}: {largest}");
-    }
-    let x = wave(&device, [2, 3, 3], 0.0);
-    let is_steady = |gru: &Gru| values(&gru.forward(&x).0) == values(&gru.forward(&x).0);
-    assert!(is_steady(&one) && !is_steady(&two));
-    two.eval();
-    assert!(is_steady(&two));
-}
-
-#[test]
-fn padding_counts_for_nothing_and_lengths_are_checked() {
-    let device = Device::cpu();
-    let gru = Gru::new(&device, 3, 4, RecurrentConfig::new().bidirectional(true));
-    let (x, weight) = (wave(&device, [1, 4, 3], 0.0), gru.params()[0].tensor());
-    let all = |(y, h): (Tensor, Tensor)| with_gradients(&(y.sum(..) + h.sin().sum(..)), &[&weight]);
-    let padded = |length: i32| {
-        let lengths = integers(&device, &[length], [1]);
-        all(gru.forward_with(&x.pad_with(1, 0, 2, f64::NAN), None, Some(&lengths)))
-    };
-    assert_close(&results(&padded(4)), &results(&all(gru.forward(&x))), 1e-5);
-    for length in [-1, 7] {
-        assert_eq!(run(&padded(length)).unwrap_err().kind(), ErrorKind::ConditionFailed);
-    }
-}
-
-fn ctc(log_probs: &Tensor, targets: &[i32], lengths: [i32; 2]) -> Vec<Tensor> {
-    let device = log_probs.device();
-    let [frames, labels] = lengths.map(|length| Tensor::scalar(device, length));
-    let (targets, sum) = (integers(device, targets, [targets.len()]), Reduction::Sum);
-    with_gradients(
-        &log_probs.ctc_loss(&targets, &frames, &labels, Ctc::new().reduction(sum)),
-        &[log_probs],
-    )
-}
-
-#[test]
-fn ctc_has_finite_gradients_where_probabilities_are_zero() {
-    let (never, half) = (f32::NEG_INFINITY, 0.5f32.ln());
-    for device in devices() {
-        // Only the path "1, blank" spells the label. The last frame is padding.
-        let frames = [never, 0.0, never, half, never, half, f32::NAN, 0.0, 0.0];
-        let log_probs = floats(&device, &frames, [3, 3]);
-        let only_path = [0.0, -1.0, 0.0, -1.0, 0.0, 0.0, 0.0, 0.0, 0.0, -half];
-        assert_close(&results(&ctc(&log_probs, &[1, -1], [2, 1])), &only_path, 1e-5);
-        let impossible = results(&ctc(&log_probs, &[2, 1], [2, 2]));
-        assert_eq!((&impossible[..9], impossible[9]), (&[0.0; 9][..], f32::INFINITY));
-    }
-}
-
-#[test]
-fn ctc_stays_exact_over_many_frames_and_checks_its_integers() {
-    // Each path has a probability of 20⁻ⁿ, and n (n + 1) / 2 of them spell one label.
-    let (device, n) = (Device::cpu(), 200.0f32);
-    let log_probs = Tensor::from_fn(&device, [200, 20], |_| -20f32.ln());
-    let got = results(&ctc(&log_probs, &[7], [200, 1]));
-    assert_close(&got[4000..], &[n * 20f32.ln() - (n * (n + 1.0) / 2.0).ln()], 1e-5);
-    let shares: Vec<f32> = got[..4000].chunks(20).map(|frame| frame[0] + frame[7]).collect();
-    assert_close(&shares, &[-1.0; 200], 1e-4);
-
-    let error = |targets: &[i32], lengths| {
-        run(&ctc(&log_probs.slice(0, ..2), targets, lengths)).unwrap_err().kind()
-    };
-    assert_eq!(error(&[20], [2, 1]), ErrorKind::IndexOutOfRange);
-    assert_eq!([error(&[7], [3, 1]), error(&[7], [2, 2])], [ErrorKind::ConditionFailed; 2]);
-    assert_near_linear("ctc", |frames| ctc(&wave(&device, [frames, 20], 0.0), &[1; 16], [9, 3]));
 }
 
 #[test]

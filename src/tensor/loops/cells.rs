@@ -3,10 +3,14 @@
 use super::{Scan, scan};
 use crate::graph::DType;
 use crate::runtime::Origin;
+use crate::tensor::ops::join::FAN_IN;
 use crate::tensor::{Operand, Tensor};
 
 /// From this many rows on, all steps together, a weight is worth a transposed copy.
 const ROWS_FOR_A_COPY: usize = 64;
+
+/// A product with this many rows runs at full speed.
+const BLOCK_ROWS: usize = 512;
 
 /// The options of [`Tensor::lstm`] and [`Tensor::gru`].
 ///
@@ -81,16 +85,20 @@ impl Tensor {
         Origin::caller().pin(|| {
             let bias = options.bias.as_ref().map(|[ih, hh]| ih + hh);
             let projection = options.projection.as_ref().map(|weight| layer.transposed(weight));
+            // A sigmoid is `(1 + tanh(x / 2)) / 2`, so one kernel makes all four gates, and the
+            // backward pass finds them in memory.
+            let (batch, hidden) = (layer.x.size(1), state[1].size(-1));
+            let is_cell = Self::positions(self.device(), &[4, 1]).eq(2);
+            let scales = is_cell.where_cond(1.0, 0.5).expand([4, hidden]).reshape([4 * hidden]);
+            let scales = scales.stored().expand([batch, 4 * hidden]);
+            let half = scales.narrow(1, 0, hidden).literal(0.5);
             layer.run(bias.as_ref(), |[_, c], from_input, from_state| {
-                let [input, forget, cell, output] = (from_input + from_state).chunk(1);
-                let c = forget.sigmoid() * c + input.sigmoid() * cell.tanh();
-                let h = output.sigmoid() * c.tanh();
-                [
-                    projection
-                        .as_ref()
-                        .map_or(h.clone(), |weight| h.matmul(weight).cast(DType::F32)),
-                    c,
-                ]
+                let gates = ((from_input + from_state) * &scales).tanh().stored();
+                let [input, forget, cell, output] = gates.chunk(1);
+                let [input, forget, output] = [input, forget, output].map(|x| x * &half + &half);
+                let c = forget * c + input * cell;
+                let h = output * c.tanh();
+                [projection.iter().fold(h, |h, weight| h.matmul(weight).cast(DType::F32)), c]
             })
         })
     }
@@ -112,13 +120,17 @@ impl Tensor {
         let weights = [self.factor("gru", weight_ih), self.factor("gru", weight_hh)];
         let layer = Layer::new("gru", 3, self, weights, [state], &options);
         let [bias_ih, bias_hh] = [0, 1].map(|n| options.bias.as_ref().map(|bias| &bias[n]));
+        let hidden = state.size(-1);
         let (outputs, [last]) = Origin::caller().pin(|| {
+            // Expanded once, its gradient is summed over the batch once.
+            let bias_hh = bias_hh.map(|bias| bias.expand([layer.x.size(1), bias.numel()]));
             layer.run(bias_ih, |[h], from_input, from_state| {
-                let from_state = bias_hh.into_iter().fold(from_state, |sum, bias| sum + bias);
-                let ([reset_x, update_x, new_x], [reset_h, update_h, new_h]) =
-                    (from_input.chunk(1), from_state.chunk(1));
-                let new = (new_x + (reset_x + reset_h).sigmoid() * new_h).tanh();
-                [(update_x + update_h).sigmoid() * (h - &new) + new]
+                let from_state = bias_hh.iter().fold(from_state, |sum, bias| sum + bias);
+                let [(gates_x, new_x), (gates_h, new_h)] = [from_input, from_state]
+                    .map(|x| (x.narrow(1, 0, 2 * hidden), x.narrow(1, 2 * hidden, hidden)));
+                let [reset, update] = (gates_x + gates_h).sigmoid().stored().chunk(1);
+                let new = (new_x + reset * new_h).tanh().stored();
+                [&update * h + (update.ones_like() - &update) * new]
             })
         });
         (outputs, last)
@@ -198,20 +210,40 @@ impl<'a, const N: usize> Layer<'a, N> {
         cell: impl Fn(&[Tensor; N], Tensor, Tensor) -> [Tensor; N],
     ) -> (Tensor, [Tensor; N]) {
         let (length, batch) = (self.x.size(0), self.x.size(1));
-        let projected =
-            bias.into_iter().fold(self.x.matmul(self.weights[0].t()), |x, bias| x + bias);
-        let inputs: Vec<Tensor> = [projected].into_iter().chain(self.running.clone()).collect();
-        let initial = self.state.map(|part| part.reshape([batch, part.size(-1)]).cast(DType::F32));
-        let weight = self.transposed(&self.weights[1]);
-        let (last, mut outputs) =
-            scan(initial, inputs, Scan::new().reverse(self.reverse), |state, inputs| {
-                let mut next = cell(&state, inputs[0].clone(), state[0].matmul(&weight));
-                if let Some(running) = inputs.get(1) {
-                    next = std::array::from_fn(|n| running.where_cond(&next[n], &state[n]));
-                }
-                let output = next[0].clone();
-                (next, output)
-            });
+        let (weight_ih, weight_hh) = (self.weights[0].t(), self.transposed(&self.weights[1]));
+        let project = |x: &Tensor| bias.into_iter().fold(x.matmul(&weight_ih), |x, bias| x + bias);
+        let step = |state: [Tensor; N], inputs: Vec<Tensor>| {
+            let mut next = cell(&state, inputs[0].clone(), state[0].matmul(&weight_hh));
+            if let Some(running) = inputs.get(1) {
+                next = std::array::from_fn(|n| running.where_cond(&next[n], &state[n]));
+            }
+            let output = next[0].clone();
+            (next, output)
+        };
+
+        let steps = (BLOCK_ROWS / batch.max(1)).next_power_of_two().max(FAN_IN);
+        let mut starts = Vec::from_iter((0..length.max(1)).step_by(steps));
+        let mut last = self.state.map(|part| part.reshape([batch, part.size(-1)]).cast(DType::F32));
+        let (projected, mut blocks) = (project(&self.x), Vec::new());
+        if self.reverse {
+            starts.reverse();
+        }
+        for start in starts {
+            let block = |x: &Tensor| x.narrow(0, start, steps.min(length - start));
+            // Differentiated block by block, the gates' gradient is never whole.
+            let from_input = block(&projected).differentiated_as(&project(&block(&self.x)));
+            let inputs = [from_input].into_iter().chain(self.running.as_ref().map(block)).collect();
+            let outputs;
+            (last, outputs) = scan(last, inputs, Scan::new().reverse(self.reverse), step);
+            blocks.push(outputs);
+        }
+        if self.reverse {
+            blocks.reverse();
+        }
+        let mut outputs = Tensor::cat(&blocks, 0);
+        if blocks.len() > 1 {
+            outputs = outputs.stored();
+        }
         if let Some(running) = &self.running {
             outputs = running.where_cond(&outputs, outputs.zeros_like());
         }

@@ -142,25 +142,26 @@ impl Tensor {
         let spaced = labels.unsqueeze(2).pad_with(2, 1, 0, blank).flatten(1, 2);
         let classes = spaced.pad_with(1, 0, 1, blank).stored();
         let (frames, count, states) = (self.size(0), classes.size(0), classes.size(1));
-        let earlier = |x: &Self, by: usize| x.pad(1, by, 0).narrow(1, 0, states);
-        let position = classes.positions_along(1);
+        // Along a new first axis: what is two states before each, one before, and there.
+        let sources =
+            |x: &Self| x.pad(1, 2, 0).expand([3, count, states + 2]).shear(2, 0, 0, 1, states);
+        let earlier = sources(&classes);
+        let (way, position) = (earlier.positions_along(0), earlier.positions_along(2));
         // A path may skip the blank between two labels that differ.
-        let may_skip = (position.ge(2) & classes.ne(earlier(&classes, 2))).stored();
-        let may_step = position.ge(1);
+        let is_open = ((&way + position).ge(2) & (way.ge(1) | earlier.ne(&classes))).stored();
+        let closed = Self::zeros(self.device(), is_open.shape()).literal(IMPOSSIBLE);
 
         let running = input_lengths.running(frames);
         let emitted = self.gather(2, &classes.expand([frames, count, states]));
-        let emitted =
-            running.where_cond(emitted.masked_fill(&emitted.lt(IMPOSSIBLE), IMPOSSIBLE), 0.0);
-        let nothing = Self::zeros(self.device(), [count, states]).literal(IMPOSSIBLE);
-        let start = may_step.where_cond(&nothing, nothing.zeros_like());
+        let emitted = emitted.masked_fill(&emitted.lt(IMPOSSIBLE), IMPOSSIBLE);
         let inputs = [emitted.stored(), running];
+        let start =
+            classes.positions_along(1).eq(0).where_cond(0.0, IMPOSSIBLE).expand([count, states]);
         let (paths, []) = scan(start, inputs, Scan::new(), |paths, [emitted, running]| {
-            let stepped = may_step.where_cond(earlier(&paths, 1), &nothing);
-            let skipped = may_skip.where_cond(earlier(&paths, 2), &nothing);
-            let greatest = paths.maximum(&stepped).maximum(&skipped).detach();
-            let [a, b, c] = [&paths, &stepped, &skipped].map(|term| (term - &greatest).exp());
-            (running.where_cond((a + b + c).log() + greatest + emitted, &paths), [])
+            let terms = is_open.where_cond(sources(&paths), &closed);
+            let greatest = terms.detach().max(0);
+            let next = (terms - &greatest).exp().sum(0).log() + greatest + emitted;
+            (running.where_cond(next, paths), [])
         });
         paths
     }

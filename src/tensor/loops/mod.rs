@@ -27,6 +27,6 @@ impl Tensor {
     /// For a vector of lengths, whether each of `steps` comes before each: `[steps, batch, 1]`.
     #[track_caller]
     fn running(&self, steps: usize) -> Self {
-        Self::positions(self.device(), &[steps, 1, 1]).lt(self.unsqueeze(1))
+        Self::positions(self.device(), &[steps, 1, 1]).lt(self.unsqueeze(1)).stored()
     }
 }

@@ -182,7 +182,7 @@ impl Stack {
         let (mut blocks, recent) =
             (std::mem::take(&mut self.blocks), std::mem::take(&mut self.recent));
         blocks.extend((!recent.is_empty()).then(|| self.join(recent)));
-        self.join(blocks)
+        if blocks.len() > 1 { self.join(blocks).stored() } else { self.join(blocks) }
     }
 
     fn join(&self, mut parts: Vec<Tensor>) -> Tensor {
