@@ -116,12 +116,12 @@ fn a_weight_in_a_loop_gets_its_gradient_in_blocks() {
         assert_close(&results(&shared), &values(&apart), 1e-4);
     }
 
-    // Forward and backward, a step takes two products and the weight a third.
+    // The time goes to moving the weight, which a step does once in each pass.
     let (layer, x) =
         (Linear::new(&device, 1024, 1024).without_bias(), wave(&device, [1, 1024], 0.0));
     let last = (0..128).fold(x, |h, _| layer.forward(&h).tanh()).sum(..);
-    let (forward, both) =
-        (plan(&[last.clone()]), plan(&with_gradients(&last, &[&layer.weight.tensor()])));
+    let both = plan(&with_gradients(&last, &[&layer.weight.tensor()]));
+    let forward = plan(&[last]);
     assert!(both.predicted_seconds() < 2.5 * forward.predicted_seconds(), "{both}");
 }
 
