@@ -24,6 +24,25 @@ INLINE int lt_i32(int a, int b) { return a < b; }
 INLINE int le_i32(int a, int b) { return a <= b; }
 INLINE int below_i32(int a, int b) { return unsigned(a) < unsigned(b); }
 INLINE int select_i32(int condition, int a, int b) { return condition ? a : b; }
+INLINE int and_i32(int a, int b) { return a & b; }
+INLINE int or_i32(int a, int b) { return a | b; }
+INLINE int xor_i32(int a, int b) { return a ^ b; }
+INLINE int shl_i32(int a, int b) { return word_i32(b) < 32 ? as_i32(word_i32(a) << b) : 0; }
+INLINE int shr_i32(int a, int b) { return a >> (word_i32(b) < 32 ? b : 31); }
+
+// C++ defines no division by zero, nor one of the least integer by -1.
+INLINE int div_i32(int a, int b) { return b == 0 || b == -1 ? mul_i32(a, b) : a / b; }
+INLINE int fmod_i32(int a, int b) { return b == 0 || b == -1 ? 0 : a % b; }
+
+INLINE int pow_i32(int base, int exponent) {
+    if (exponent < 0 && abs_i32(base) != 1) return 0;
+    int power = 1;
+    for (unsigned bits = word_i32(abs_i32(exponent)); bits != 0; bits >>= 1) {
+        if (bits & 1) power = mul_i32(power, base);
+        base = mul_i32(base, base);
+    }
+    return power;
+}
 
 INLINE int quotient(int a, int b) { return as_i32(word_i32(a) / word_i32(b)); }
 INLINE int advance(int address, int steps, int stride) { return add_i32(address, mul_i32(steps, stride)); }
@@ -50,6 +69,8 @@ INLINE float sin_f32(float x) { return sinf(x); }
 INLINE float cos_f32(float x) { return cosf(x); }
 INLINE float erf_f32(float x) { return erff(x); }
 INLINE float floor_f32(float x) { return floorf(x); }
+INLINE float round_f32(float x) { return rintf(x); }
+INLINE float trunc_f32(float x) { return truncf(x); }
 INLINE int isnan_f32(float x) { return x != x; }
 INLINE int toint_f32(float x) { return x != x ? 0 : __float2int_rz(x); }
 INLINE float add_f32(float a, float b) { return a + b; }
@@ -57,6 +78,7 @@ INLINE float sub_f32(float a, float b) { return a - b; }
 // Never fused into an addition: `a * b - max(a * b)` has to be exactly zero at the maximum.
 INLINE float mul_f32(float a, float b) { return __fmul_rn(a, b); }
 INLINE float div_f32(float a, float b) { return a / b; }
+INLINE float fmod_f32(float a, float b) { return fmodf(a, b); }
 INLINE float pow_f32(float a, float b) { return powf(a, b); }
 INLINE float max_f32(float a, float b) { return a > b || a != a ? a : b; }
 INLINE float min_f32(float a, float b) { return a < b || a != a ? a : b; }

@@ -36,6 +36,35 @@ fn lt_i32(a: i32, b: i32) -> i32 { return i32(a < b); }
 fn le_i32(a: i32, b: i32) -> i32 { return i32(a <= b); }
 fn below_i32(a: i32, b: i32) -> i32 { return i32(u32(a) < u32(b)); }
 fn select_i32(condition: i32, a: i32, b: i32) -> i32 { return select(b, a, condition != 0); }
+fn and_i32(a: i32, b: i32) -> i32 { return a & b; }
+fn or_i32(a: i32, b: i32) -> i32 { return a | b; }
+fn xor_i32(a: i32, b: i32) -> i32 { return a ^ b; }
+fn shl_i32(a: i32, b: i32) -> i32 { return select(0, as_i32(word_i32(a) << (word_i32(b) & 31u)), word_i32(b) < 32u); }
+fn shr_i32(a: i32, b: i32) -> i32 { return a >> min(word_i32(b), 31u); }
+
+// These two divide magnitudes, because Vulkan leaves the remainder of a negative number undefined.
+fn magnitude_i32(x: i32) -> u32 { return select(word_i32(x), 0u - word_i32(x), x < 0); }
+
+fn div_i32(a: i32, b: i32) -> i32 {
+    let whole = select(magnitude_i32(a) / max(magnitude_i32(b), 1u), 0u, b == 0);
+    return as_i32(select(whole, 0u - whole, (a ^ b) < 0));
+}
+
+fn fmod_i32(a: i32, b: i32) -> i32 {
+    let rest = magnitude_i32(a) % max(magnitude_i32(b), 1u);
+    return as_i32(select(rest, 0u - rest, a < 0));
+}
+
+// Squaring and multiplying, on the power so far, the base and the exponent. There is no loop, whose
+// trips would count against a thread's limit.
+fn pow_by_1_bit(s: vec3<u32>) -> vec3<u32> { return vec3(s.x * select(1u, s.y, (s.z & 1u) != 0), s.y * s.y, s.z >> 1u); }
+fn pow_by_4_bits(s: vec3<u32>) -> vec3<u32> { return pow_by_1_bit(pow_by_1_bit(pow_by_1_bit(pow_by_1_bit(s)))); }
+fn pow_by_16_bits(s: vec3<u32>) -> vec3<u32> { return pow_by_4_bits(pow_by_4_bits(pow_by_4_bits(pow_by_4_bits(s)))); }
+
+fn pow_i32(base: i32, exponent: i32) -> i32 {
+    let power = pow_by_16_bits(pow_by_16_bits(vec3(1u, word_i32(base), magnitude_i32(exponent)))).x;
+    return select(as_i32(power), 0, exponent < 0 && magnitude_i32(base) != 1u);
+}
 
 // The same hash as on the CPU, so that every device draws the same numbers.
 fn mix_i32(a: i32, b: i32) -> i32 {
@@ -53,6 +82,8 @@ fn rsqrt_f32(x: f32) -> f32 { return inverseSqrt(x); }
 fn sin_f32(x: f32) -> f32 { return sin(x); }
 fn cos_f32(x: f32) -> f32 { return cos(x); }
 fn floor_f32(x: f32) -> f32 { return floor(x); }
+fn round_f32(x: f32) -> f32 { return round(x); }
+fn trunc_f32(x: f32) -> f32 { return trunc(x); }
 fn isnan_f32(x: f32) -> i32 { return i32(is_nan(x)); }
 fn add_f32(a: f32, b: f32) -> f32 { return a + b; }
 fn sub_f32(a: f32, b: f32) -> f32 { return a - b; }
@@ -71,6 +102,28 @@ fn select_f32(condition: i32, a: f32, b: f32) -> f32 { return select(b, a, condi
 // The built-in conversion stops at the largest float below 2^31.
 fn toint_f32(x: f32) -> i32 {
     return select(select(i32(x), 0x7fffffff, x >= 0x1p31f), 0, is_nan(x));
+}
+
+// The built-in rounds a quotient. This is the exact long division of the significands.
+fn fmod_f32(a: f32, b: f32) -> f32 {
+    let sizes = vec2(word_f32(a), word_f32(b)) & vec2(0x7fffffffu);
+    if sizes.x >= INFINITY_WORD || sizes.y > INFINITY_WORD || sizes.y == 0u {
+        return as_f32(NAN_WORD);
+    }
+    if sizes.x < sizes.y {
+        return a;
+    }
+    let exponents = max(sizes >> vec2(23u), vec2(1u));
+    let significands = sizes - ((exponents - 1u) << vec2(23u));
+    var rest = significands.x;
+    var bits = exponents.x - exponents.y;
+    for (; bits > 8u; bits -= 8u) {
+        rest = (rest << 8u) % significands.y;
+    }
+    rest = (rest << bits) % significands.y;
+    let shift = min(countLeadingZeros(rest) - 8u, exponents.y - 1u);
+    let size = select((rest << shift) + ((exponents.y - 1u - shift) << 23u), 0u, rest == 0u);
+    return with_sign_of(as_f32(size), a);
 }
 
 // Near 1, the built-in logarithm promises only an absolute error.

@@ -24,8 +24,8 @@ pub(crate) enum KernelKind {
     Map,
     /// Combines the body's values along the serial axes.
     Reduce(ReduceOp),
-    /// Adds the body's values to the result at [`Body::displacement`], one after another along the
-    /// serial axes, so that duplicates are summed in a fixed order.
+    /// Combines the body's values into the result at [`Body::displacement`], one after another along
+    /// the serial axes, so that duplicates meet in a fixed order.
     Scatter,
     /// Multiplies accesses 1 and 2. The axes are `[batch.., m, n, k]`, unless the device
     /// [folds axes](super::Products::folds_axes). Only an [epilogue](Launch::with_epilogue) has a body.
@@ -77,6 +77,8 @@ pub(crate) struct Body {
     pub value: Register,
     /// For a scatter, how far from the result access's address the value goes.
     pub displacement: Option<Register>,
+    /// For a scatter, how the value combines with what is there.
+    pub reduce: ReduceOp,
 }
 
 impl Body {

@@ -59,8 +59,8 @@ pub(crate) enum Op {
         axis: usize,
         checked: bool,
     },
-    /// Inputs: index, values, of one shape. Adds each value at its index along `axis`, starting
-    /// from zeros. Other axes that the node has at length one are summed too.
+    /// Inputs: index, values, of one shape. Combines each value with what is at its index along
+    /// `axis`, starting from the identity. Other axes that the node has at length one are combined too.
     Scatter {
         axis: usize,
         checked: bool,
@@ -135,10 +135,9 @@ impl Op {
             Self::Slice { .. } => "slice",
             Self::Pad { .. } => "pad",
             Self::Gather { .. } => "gather",
-            Self::Scatter { .. } => "scatter_add",
-            Self::Reduce(ReduceOp::Sum) => "sum",
-            Self::Reduce(ReduceOp::Max) => "max",
-            Self::Reduce(ReduceOp::Min) => "min",
+            Self::Scatter { reduce: ReduceOp::Sum, .. } => "scatter_add",
+            Self::Scatter { .. } => "scatter_reduce",
+            Self::Reduce(reduce) => reduce.name(),
             Self::Matmul => "matmul",
             Self::Call(call) => call.composite.name(),
         }
@@ -158,6 +157,8 @@ pub(crate) enum Derivative {
     None,
     /// The value is the second input, narrowed without loss. The gradient passes to that unrounded.
     Unrounded,
+    /// The gradient passes to the second input, which has the value's slopes and is never computed.
+    Surrogate,
     /// The gradient passes to the first input as it is. Any others are only carried along.
     Identity,
     /// As `Identity`, for an output of a function whose inputs are rebuilt for the backward pass.
@@ -183,6 +184,9 @@ pub(crate) enum UnaryOp {
     Cos,
     Erf,
     Floor,
+    /// To the nearest whole number, and from a half to the even one.
+    Round,
+    Trunc,
     IsNan,
     ToFloat,
     /// Rounds toward zero and saturates. NaN gives zero.
@@ -212,6 +216,8 @@ impl UnaryOp {
             Self::Cos => "cos",
             Self::Erf => "erf",
             Self::Floor => "floor",
+            Self::Round => "round",
+            Self::Trunc => "trunc",
             Self::IsNan => "isnan",
             Self::ToFloat | Self::ToInt | Self::ToBf16 | Self::ToF16 | Self::Widen => "cast",
             Self::Uniform => "rand",
@@ -224,8 +230,19 @@ pub(crate) enum BinaryOp {
     Add,
     Sub,
     Mul,
+    /// Of integers, it rounds toward zero, wraps, and is zero if the divisor is.
     Div,
+    /// Exact, and with the dividend's sign. Of integers, it is zero if the divisor is.
+    Fmod,
+    /// Of integers, it wraps, and a negative power is rounded toward zero. That of zero is zero.
     Pow,
+    And,
+    Or,
+    Xor,
+    /// Like `Shr`, it takes a count outside `0..32` for one that shifts every bit out.
+    Shl,
+    /// Copies the sign bit in.
+    Shr,
     /// Like `Min`, NaN if either operand is.
     Max,
     Min,
@@ -246,7 +263,12 @@ impl BinaryOp {
             Self::Sub => "sub",
             Self::Mul => "mul",
             Self::Div => "div",
+            Self::Fmod => "fmod",
             Self::Pow => "pow",
+            Self::And => "bitwise_and",
+            Self::Or => "bitwise_or",
+            Self::Xor => "bitwise_xor",
+            Self::Shl | Self::Shr => "shift",
             Self::Max => "maximum",
             Self::Min => "minimum",
             Self::Eq | Self::Ne | Self::Lt | Self::Le | Self::Below => "compare",
@@ -260,19 +282,32 @@ impl BinaryOp {
 }
 
 /// Reductions whose partial results merge with the same operation, so that any can be split.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub(crate) enum ReduceOp {
+    #[default]
     Sum,
     Max,
     Min,
+    /// Only a scatter has it in a graph.
+    Product,
 }
 
 impl ReduceOp {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Sum => "sum",
+            Self::Max => "max",
+            Self::Min => "min",
+            Self::Product => "prod",
+        }
+    }
+
     pub fn combiner(self) -> BinaryOp {
         match self {
             Self::Sum => BinaryOp::Add,
             Self::Max => BinaryOp::Max,
             Self::Min => BinaryOp::Min,
+            Self::Product => BinaryOp::Mul,
         }
     }
 
@@ -282,6 +317,7 @@ impl ReduceOp {
             (Self::Sum, _) | (Self::Max, DType::Bool) => 0,
             (Self::Max, _) => dtype.word(f64::NEG_INFINITY),
             (Self::Min, _) => dtype.word(f64::INFINITY),
+            (Self::Product, _) => dtype.word(1.0),
         }
     }
 }

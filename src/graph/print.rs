@@ -3,7 +3,7 @@
 use std::fmt::{Display, Formatter, Result};
 
 use super::kernel::KernelKind;
-use super::{Composite, DType, Graph, Node, Op};
+use super::{Composite, DType, Graph, Node, Op, ReduceOp};
 
 impl Display for Graph {
     fn fmt(&self, f: &mut Formatter<'_>) -> Result {
@@ -49,6 +49,9 @@ fn print_operator(f: &mut Formatter<'_>, node: &Node) -> Result {
             write!(f, "shear(axis {axis}, from {start}, {slope} for each of axis {by})")
         }
         Op::Pad { axis, before } => write!(f, "{name}(axis {axis}, {before} before)"),
+        Op::Scatter { axis, reduce, .. } if *reduce != ReduceOp::Sum => {
+            write!(f, "{name}(axis {axis}, {})", reduce.name())
+        }
         Op::Gather { axis, .. } | Op::Scatter { axis, .. } => write!(f, "{name}(axis {axis})"),
         Op::Call(call) => match &call.composite {
             Composite::Attention(options) => write!(f, "call {name}({:?})", options.pass),
@@ -62,7 +65,7 @@ impl Display for KernelKind {
     fn fmt(&self, f: &mut Formatter<'_>) -> Result {
         match self {
             Self::Map => write!(f, "map"),
-            Self::Reduce(reduce) => write!(f, "{}", Op::Reduce(*reduce).name()),
+            Self::Reduce(reduce) => f.write_str(reduce.name()),
             Self::Scatter => write!(f, "scatter"),
             Self::Matmul => write!(f, "matmul"),
             Self::Attention(options) => write!(f, "attention({:?})", options.pass),

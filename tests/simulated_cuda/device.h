@@ -67,7 +67,7 @@ inline int __float2int_rz(float x) {
 extern "C" {
 float fabsf(float), expf(float), logf(float), log1pf(float), sqrtf(float), tanhf(float);
 float sinf(float), cosf(float), erff(float), floorf(float), powf(float, float);
-float fmaxf(float, float), fmaf(float, float, float);
+float rintf(float), truncf(float), fmodf(float, float), fmaxf(float, float), fmaf(float, float, float);
 }
 
 inline float rsqrtf(float x) { return 1.0f / sqrtf(x); }

@@ -4,8 +4,8 @@ use std::sync::LazyLock;
 
 use pulp::Arch;
 
-use super::math;
 use super::strided::Spacing;
+use super::{integer, math};
 use crate::graph::{BinaryOp, DType, Element, UnaryOp};
 
 pub(super) static ARCH: LazyLock<Arch> = LazyLock::new(Arch::new);
@@ -133,6 +133,8 @@ pub(super) fn unary(op: UnaryOp, dtype: DType, out: &mut [u32], a: &[u32]) {
         UnaryOp::Cos => map!(out, a, |x: f32| x.cos()),
         UnaryOp::Erf => elementary!(out, a, erf),
         UnaryOp::Floor => map!(out, a, |x: f32| x.floor()),
+        UnaryOp::Round => map!(out, a, |x: f32| x.round_ties_even()),
+        UnaryOp::Trunc => map!(out, a, |x: f32| x.trunc()),
         UnaryOp::IsNan => map!(out, a, |x: f32| x.is_nan()),
         UnaryOp::ToFloat => map!(out, a, |x: i32| x as f32),
         UnaryOp::ToInt => map!(out, a, |x: f32| x as i32),
@@ -171,8 +173,12 @@ pub(super) fn binary(op: BinaryOp, dtype: DType, out: &mut [u32], a: Lanes, b: L
         (BinaryOp::Ne, true) => map!(out, a, b, |x, y: f32| x != y),
         (BinaryOp::Lt, true) => map!(out, a, b, |x, y: f32| x < y),
         (BinaryOp::Le, true) => map!(out, a, b, |x, y: f32| x <= y),
-        (BinaryOp::Div, _) => map!(out, a, b, |x, y: f32| x / y),
-        (BinaryOp::Pow, _) => map!(out, a, b, |x, y: f32| x.powf(y)),
+        (BinaryOp::Div, true) => map!(out, a, b, |x, y: f32| x / y),
+        (BinaryOp::Fmod, true) => map!(out, a, b, |x, y: f32| x % y),
+        (BinaryOp::Pow, true) => map!(out, a, b, |x, y: f32| x.powf(y)),
+        (BinaryOp::Div, false) => map!(out, a, b, |x, y: i32| integer::div(x, y)),
+        (BinaryOp::Fmod, false) => map!(out, a, b, |x, y: i32| x.checked_rem(y).unwrap_or(0)),
+        (BinaryOp::Pow, false) => map!(out, a, b, |x, y: i32| integer::pow(x, y)),
         (BinaryOp::Add, false) => map!(out, a, b, |x, y: i32| x.wrapping_add(y)),
         (BinaryOp::Sub, false) => map!(out, a, b, |x, y: i32| x.wrapping_sub(y)),
         (BinaryOp::Mul, false) => map!(out, a, b, |x, y: i32| x.wrapping_mul(y)),
@@ -182,6 +188,11 @@ pub(super) fn binary(op: BinaryOp, dtype: DType, out: &mut [u32], a: Lanes, b: L
         (BinaryOp::Ne, false) => map!(out, a, b, |x, y: i32| x != y),
         (BinaryOp::Lt, false) => map!(out, a, b, |x, y: i32| x < y),
         (BinaryOp::Le, false) => map!(out, a, b, |x, y: i32| x <= y),
+        (BinaryOp::And, _) => map!(out, a, b, |x, y: i32| x & y),
+        (BinaryOp::Or, _) => map!(out, a, b, |x, y: i32| x | y),
+        (BinaryOp::Xor, _) => map!(out, a, b, |x, y: i32| x ^ y),
+        (BinaryOp::Shl, _) => map!(out, a, b, |x, y: i32| x.unbounded_shl(y.cast_unsigned())),
+        (BinaryOp::Shr, _) => map!(out, a, b, |x, y: i32| x.unbounded_shr(y.cast_unsigned())),
         (BinaryOp::Below, _) => map!(out, a, b, |x, y: i32| x.cast_unsigned() < y.cast_unsigned()),
         (BinaryOp::Mix, _) => map!(out, a, b, |x, y: i32| math::mix(x as u32, y as u32) as i32),
     }
@@ -222,9 +233,11 @@ macro_rules! combining {
         match ($op, $dtype == DType::F32) {
             (BinaryOp::Max, true) => $function($($argument),*, greater),
             (BinaryOp::Min, true) => $function($($argument),*, lesser),
+            (BinaryOp::Mul, true) => $function($($argument),*, |x: f32, y| x * y),
             (_, true) => $function($($argument),*, |x: f32, y| x + y),
             (BinaryOp::Max, false) => $function($($argument),*, i32::max),
             (BinaryOp::Min, false) => $function($($argument),*, i32::min),
+            (BinaryOp::Mul, false) => $function($($argument),*, i32::wrapping_mul),
             (_, false) => $function($($argument),*, i32::wrapping_add),
         }
     };
@@ -235,6 +248,16 @@ fn combine<T: Element>(totals: &mut [u32], terms: &[u32], f: &impl Fn(T, T) -> T
     for (total, &term) in totals.iter_mut().zip(terms) {
         *total = f(T::from_word(*total), T::from_word(term)).to_word();
     }
+}
+
+/// The combination of one total and one term.
+#[inline(always)]
+pub(super) fn combined(op: BinaryOp, dtype: DType, total: u32, term: u32) -> u32 {
+    #[inline(always)]
+    fn one<T: Element>(total: u32, term: u32, f: impl Fn(T, T) -> T) -> u32 {
+        f(T::from_word(total), T::from_word(term)).to_word()
+    }
+    combining!(op, dtype, one(total, term))
 }
 
 /// Combines each row of `terms`, which is as long as `totals`, into those.

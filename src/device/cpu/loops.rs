@@ -17,8 +17,8 @@ use super::prefetch::Prefetcher;
 use super::strided::Spacing;
 use super::totals::Totals;
 use crate::device::threads;
+use crate::graph::DType;
 use crate::graph::kernel::{Kernel, KernelKind, Launch, RESULT};
-use crate::graph::{BinaryOp, DType};
 
 /// Less work than this is not worth another thread.
 pub(super) const WORK_PER_TASK: u64 = 1 << 18;
@@ -158,7 +158,8 @@ impl Nest<'_> {
     /// # Safety
     /// Nothing else may use the words that these points can reach.
     unsafe fn scatter(&self, first: i32, block: &Block, dtype: DType) {
-        let step = self.expression.spacings[RESULT].step;
+        let (step, op) =
+            (self.expression.spacings[RESULT].step, self.kernel.body.reduce.combiner());
         let [open_from, open_to] = self.launch.accesses[RESULT].gate;
         let address = |lane: usize| {
             (first.wrapping_add(step.wrapping_mul(lane as i32)))
@@ -174,7 +175,7 @@ impl Nest<'_> {
             if low >= open_from && high <= open_to {
                 // SAFETY: passed on to the caller. A scatter never works in place.
                 let totals = unsafe { self.memory.slice_mut(low as usize, len) };
-                return block::accumulate(BinaryOp::Add, dtype, totals, block.values);
+                return block::accumulate(op, dtype, totals, block.values);
             }
         }
         for lane in (0..len).filter(|&lane| block.live.is_none_or(|live| live[lane] != 0)) {
@@ -182,10 +183,7 @@ impl Nest<'_> {
             if (open_from..=open_to).contains(&address) {
                 // SAFETY: passed on to the caller.
                 let total = unsafe { &mut self.memory.slice_mut(address as usize, 1)[0] };
-                *total = match dtype {
-                    DType::F32 => (f32::from_bits(*total) + f32::from_bits(term)).to_bits(),
-                    _ => total.wrapping_add(term),
-                };
+                *total = block::combined(op, dtype, *total, term);
             }
         }
     }

@@ -9,6 +9,7 @@ mod cache_line;
 mod custom;
 mod evaluator;
 mod expression;
+mod integer;
 mod loops;
 mod math;
 mod matmul;

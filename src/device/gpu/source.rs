@@ -7,8 +7,8 @@ use super::Dialect;
 use super::attention::Tiling;
 use super::dispatch::{ArgumentLayout, Field};
 use super::template::{fill, unroll};
+use crate::graph::DType;
 use crate::graph::kernel::{Bounds, Instruction, Kernel, KernelKind, Operand, RESULT, Register};
-use crate::graph::{DType, ReduceOp};
 
 pub(in crate::device) fn source(kernel: &Kernel, dialect: &Dialect) -> String {
     if let Some(definition) = &kernel.custom {
@@ -82,7 +82,7 @@ impl Printer<'_> {
         let loads = self.quads();
         self.element();
         let dtype = body.dtype(body.value);
-        let op = if let KernelKind::Reduce(op) = *kind { op } else { ReduceOp::Sum };
+        let op = if let KernelKind::Reduce(op) = *kind { op } else { body.reduce };
         let combine = function(op.combiner(), dtype);
         vec![
             ("LOADS", loads),

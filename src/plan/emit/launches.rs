@@ -92,7 +92,10 @@ impl Emitter<'_> {
         let custom = operation.call.as_ref().and_then(|call| call.custom_part(&cell.ranges));
         let launch = match custom {
             Some(part) => self.custom_launch(run, operation, &part, &mut pieces),
-            None if cell.effect == Effect::Clear => self.fill(self.region(run, written), 0),
+            None if cell.effect == Effect::Clear => {
+                let identity = operation.body.reduce.identity(self.tiling.pieces[written].dtype);
+                self.fill(self.region(run, written), identity)
+            }
             None => self.launch(run, id, cell, &pieces),
         };
         if matches!(program.values[operation.result()].storage, Storage::Updated(_)) {

@@ -40,7 +40,7 @@ pub(super) fn stage(program: &mut Program, costs: &Costs) {
     }
 }
 
-/// Gives a long scatter with few rows a few copies of its result to add to, and returns their sum.
+/// Gives a long scatter with few rows a few copies of its result to write to, and returns their merge.
 fn split_off_scatters(
     program: &mut Program,
     first: &mut Operation,
@@ -59,7 +59,8 @@ fn split_off_scatters(
     if parts < 2 {
         return None;
     }
-    divide_axis(first, axis, parts, 0);
+    let reduce = first.body.reduce;
+    divide_axis(first, axis, parts, reduce.identity(result.dtype));
     first.parallel += 1;
     let (parts, dtype, whole) = (first.extents[axis], result.dtype, first.result());
     let partial = add_partial(program, whole, vec![parts, len]);
@@ -67,7 +68,7 @@ fn split_off_scatters(
     first.accesses[RESULT].strides[axis] = len as i64;
     let accesses =
         vec![Access::plain(whole, vec![1, 0]), Access::plain(partial, vec![1, len as i64])];
-    Some(merge(first, ReduceOp::Sum, dtype, vec![len, parts], 1, accesses))
+    Some(merge(first, reduce, dtype, vec![len, parts], 1, accesses))
 }
 
 fn add_partial(program: &mut Program, result: ValueId, shape: Vec<usize>) -> ValueId {

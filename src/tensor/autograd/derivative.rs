@@ -26,7 +26,7 @@ pub(in crate::tensor) fn input_gradient(
         Op::Alias(Derivative::Identity | Derivative::Inverse { .. }) => g.clone(),
         Op::Ensure(ref message) => g.ensure(&inputs[1], message),
         Op::Transient => g.transient(),
-        Op::Alias(Derivative::Unrounded) | Op::Result(_) => g.clone(),
+        Op::Alias(Derivative::Unrounded | Derivative::Surrogate) | Op::Result(_) => g.clone(),
         Op::Reshape => g.reshape(x.shape()),
         Op::Permute(ref order) => g.permute(shape::inverse(order)),
         Op::Expand => g.sum_keepdim(repeated()),
@@ -35,9 +35,16 @@ pub(in crate::tensor) fn input_gradient(
         Op::Pad { axis, before } => g.narrow(axis as isize, before, x.shape()[axis]),
         // A step may want only the gradient, so that checks the indices too.
         Op::Gather { axis, checked } => g.scatter_aligned(axis, &inputs[1], x.shape(), checked),
-        Op::Scatter { axis, checked, .. } => {
-            let table = g.broadcast_to(&shape::with_axis(x.shape(), axis, y.shape()[axis]));
-            table.gather_aligned(axis, &inputs[0], checked)
+        Op::Scatter { axis, checked, reduce } => {
+            let table = shape::with_axis(x.shape(), axis, y.shape()[axis]);
+            let gather =
+                |t: &Tensor| t.broadcast_to(&table).gather_aligned(axis, &inputs[0], checked);
+            match reduce {
+                ReduceOp::Sum => gather(g),
+                // `scatter_reduce` takes the zeros out of the product that it differentiates.
+                ReduceOp::Product => gather(&(g * y)) / x,
+                ReduceOp::Max | ReduceOp::Min => unreachable!("`scatter_reduce` has a surrogate"),
+            }
         }
         Op::Reduce(ReduceOp::Sum) => g.broadcast_to(x.shape()),
         Op::Reduce(extreme) => {
@@ -74,7 +81,7 @@ fn unary_gradient(op: UnaryOp, x: &Tensor, y: &Tensor, g: &Tensor) -> Tensor {
         UnaryOp::Sin => g * x.cos(),
         UnaryOp::Cos => -(g * x.sin()),
         UnaryOp::Erf => g * ((-x.square()).exp() * x.literal(FRAC_2_SQRT_PI)),
-        UnaryOp::Floor => g.zeros_like(),
+        UnaryOp::Floor | UnaryOp::Round | UnaryOp::Trunc => g.zeros_like(),
         UnaryOp::ToBf16 => g.cast(DType::BF16),
         // Gradients are often too small for f16.
         UnaryOp::ToF16 | UnaryOp::Widen => g.clone(),
@@ -96,11 +103,12 @@ fn binary_gradient(
     let shared_unless =
         |loses: Tensor| loses.where_cond(zero(), x.eq(other).where_cond(g * g.literal(0.5), g));
     match (op, is_left) {
-        (BinaryOp::Add, _) | (BinaryOp::Sub, true) => g.clone(),
+        (BinaryOp::Add, _) | (BinaryOp::Sub | BinaryOp::Fmod, true) => g.clone(),
         (BinaryOp::Sub, false) => -g,
         (BinaryOp::Mul, _) => g * other,
         (BinaryOp::Div, true) => g / other,
         (BinaryOp::Div, false) => -(g * y) / x,
+        (BinaryOp::Fmod, false) => -(g * ((other - y) / x).round()),
         // The limits at zero are PyTorch's.
         (BinaryOp::Pow, true) => {
             other.eq(zero()).where_cond(zero(), g * other * x.pow(other - g.ones_like()))
@@ -116,6 +124,11 @@ fn binary_gradient(
             | BinaryOp::Lt
             | BinaryOp::Le
             | BinaryOp::Below
+            | BinaryOp::And
+            | BinaryOp::Or
+            | BinaryOp::Xor
+            | BinaryOp::Shl
+            | BinaryOp::Shr
             | BinaryOp::Mix,
             _,
         ) => {

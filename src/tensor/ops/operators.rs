@@ -1,6 +1,6 @@
 //! Rust's operators, on tensors and on references to tensors and parameters.
 
-use std::ops::{Add, BitAnd, BitOr, BitXor, Div, Mul, Neg, Not, Sub};
+use std::ops::{Add, BitAnd, BitOr, BitXor, Div, Mul, Neg, Not, Shl, Shr, Sub};
 
 use crate::graph::{BinaryOp, DType, UnaryOp};
 use crate::tensor::{Operand, Param, Tensor};
@@ -44,27 +44,36 @@ macro_rules! arithmetic {
 
 arithmetic!(Add add, Sub sub, Mul mul, Div div);
 
-macro_rules! logic {
-    ($($trait:ident $method:ident $symbol:literal => $op:ident),*) => {$(
-        logic!(@on Tensor, $trait $method $symbol $op);
-        logic!(@on &Tensor, $trait $method $symbol $op);
+macro_rules! bitwise {
+    ($(#[$doc:meta] $trait:ident $method:ident $symbol:literal => $op:ident;)*) => {$(
+        bitwise!(@on Tensor, #[$doc] $trait $method $symbol $op);
+        bitwise!(@on &Tensor, #[$doc] $trait $method $symbol $op);
     )*};
-    (@on $tensor:ty, $trait:ident $method:ident $symbol:literal $op:ident) => {
-        /// On booleans.
+    (@on $tensor:ty, #[$doc:meta] $trait:ident $method:ident $symbol:literal $op:ident) => {
+        #[$doc]
         impl<T: Operand> $trait<T> for $tensor {
             type Output = Tensor;
 
             #[track_caller]
             fn $method(self, other: T) -> Tensor {
-                let (a, b) = self.pair($symbol, BinaryOp::$op, other);
-                a.expect_dtype($symbol, "operands", DType::Bool);
-                a.combine(BinaryOp::$op, &b)
+                self.bitwise($symbol, BinaryOp::$op, other)
             }
         }
     };
 }
 
-logic!(BitAnd bitand "&" => Min, BitOr bitor "|" => Max, BitXor bitxor "^" => Ne);
+bitwise! {
+    /// On booleans, or on each bit of integers.
+    BitAnd bitand "&" => And;
+    /// On booleans, or on each bit of integers.
+    BitOr bitor "|" => Or;
+    /// On booleans, or on each bit of integers.
+    BitXor bitxor "^" => Xor;
+    /// On integers. A count outside `0..32` gives 0.
+    Shl shl "<<" => Shl;
+    /// On integers, keeping the sign. A count outside `0..32` gives 0, or -1 for a negative number.
+    Shr shr ">>" => Shr;
+}
 
 macro_rules! prefixes {
     ($($tensor:ty),*) => {$(
@@ -78,14 +87,17 @@ macro_rules! prefixes {
             }
         }
 
-        /// On booleans.
+        /// On booleans, or on each bit of integers.
         impl Not for $tensor {
             type Output = Tensor;
 
             #[track_caller]
             fn not(self) -> Tensor {
-                self.expect_dtype("!", "operand", DType::Bool);
-                self.eq(self.zeros_like())
+                self.expect_whole("!", "operand");
+                match self.dtype() {
+                    DType::Bool => self.eq(self.zeros_like()),
+                    _ => self.combine(BinaryOp::Xor, &self.literal(-1.0)),
+                }
             }
         }
     )*};

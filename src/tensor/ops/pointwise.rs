@@ -53,7 +53,8 @@ impl Tensor {
         maximum => Max(0, 1);
         /// The lesser of each pair, or NaN if either is. A tie shares its gradient evenly.
         minimum => Min(0, 1);
-        /// Each element to the power of `other`, as floats.
+        /// Each element to the power of `other`, as floats. [`wrapping_pow`](Self::wrapping_pow)
+        /// keeps integers.
         pow => Pow(0, 1);
         /// Where `self == other`.
         eq => Eq(0, 1);
@@ -85,6 +86,18 @@ impl Tensor {
     #[track_caller]
     pub fn ceil(&self) -> Self {
         -(-self).floor()
+    }
+
+    /// The nearest whole number. A half goes to the even one.
+    #[track_caller]
+    pub fn round(&self) -> Self {
+        if self.dtype().is_float() { self.unary(UnaryOp::Round, DType::F32) } else { self.clone() }
+    }
+
+    /// The nearest whole number that is no further from zero.
+    #[track_caller]
+    pub fn trunc(&self) -> Self {
+        if self.dtype().is_float() { self.unary(UnaryOp::Trunc, DType::F32) } else { self.clone() }
     }
 
     /// -1, 0 or 1.
@@ -197,7 +210,9 @@ impl Tensor {
         let other = other.into_tensor(self);
         let dtype = self.dtype().promote(other.dtype()).promote(match op {
             BinaryOp::Div | BinaryOp::Pow => DType::F32,
-            BinaryOp::Add | BinaryOp::Sub => DType::I32,
+            BinaryOp::Add | BinaryOp::Sub | BinaryOp::Fmod | BinaryOp::Shl | BinaryOp::Shr => {
+                DType::I32
+            }
             _ => DType::Bool,
         });
         if self.shape() == other.shape() {

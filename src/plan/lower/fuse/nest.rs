@@ -125,7 +125,8 @@ impl<'a> Builder<'a> {
                 self.body.value = self.evaluate(node.inputs[0], &index)?;
                 KernelKind::Reduce(reduce)
             }
-            Op::Scatter { axis, .. } => {
+            Op::Scatter { axis, reduce, .. } => {
+                self.body.reduce = reduce;
                 is_parallel[axis] = false;
                 target[axis] = self.data_index(node.inputs[0], &index, node.shape[axis])?;
                 self.body.value = self.evaluate(node.inputs[1], &index)?;

@@ -26,7 +26,7 @@ impl Rewriter {
             return None;
         }
         let summand = self.summand(inputs[0]).clone();
-        if let Op::Scatter { axis, .. } = summand.op {
+        if let Op::Scatter { axis, reduce: ReduceOp::Sum, .. } = summand.op {
             return Some(match shape[axis] == summand.shape[axis] {
                 true => self.add(summand.op, &summand.inputs, shape, *dtype),
                 false => self.unary(SUM, summand.inputs[1], shape),
@@ -48,7 +48,7 @@ impl Rewriter {
 
     fn sum_reaches_scatter(&self, id: NodeId, shape: &[usize], distance: usize) -> bool {
         let node = self.summand(id);
-        if matches!(node.op, Op::Scatter { .. }) {
+        if matches!(node.op, Op::Scatter { reduce: ReduceOp::Sum, .. }) {
             return true;
         }
         let inputs = (distance > 0).then(|| self.commute(node, shape)).flatten();
