@@ -47,6 +47,8 @@ constexpr int STRIPS = /*{STRIPS}*/;
 constexpr int OWN_ROWS = 4 * DOWN;
 constexpr int ROWS = SIDE * OWN_ROWS;
 constexpr int COLUMNS = 4 * SIDE;
+// A sweep merges its sums into the results after this many columns, so that they never dwarf their terms.
+constexpr int STRETCH = /*{STRETCH}*/;
 
 #define UNROLLED(n, count) _Pragma("unroll") for (int n = 0; n < (count); n++)
 
@@ -191,6 +193,9 @@ struct Sweep {
     INLINE int column_of(int j) const { return j * SIDE + across; }
     INLINE int address_of(int access, Point point) const { return add_i32(origins[access], launch.offset_of(access, point)); }
 
+    // Whether the results hold the sums of an earlier launch, or of the stretches before `start`.
+    INLINE bool accumulates(int start) const { return launch.argument(ACCUMULATE) || start > begin; }
+
     // A quad of the n-th query or key. Past the last of either, it is zero.
     template <typename Source> INLINE Floats fetch(int n, int quad) const {
         Floats floats = {};
@@ -303,7 +308,7 @@ struct Sweep {
 
     // Stores a blend of the sums and of what the result holds, by the `shares_of` each row.
     template <typename Result, typename Layout, typename SharesOf>
-    INLINE void write_result(unsigned* memory, const Sums& sums, SharesOf shares_of) const {
+    INLINE void write_result(unsigned* memory, bool accumulates, const Sums& sums, SharesOf shares_of) const {
         UNROLLED(i, OWN_ROWS) if (top + row_of(i) < launch.count_of(ROWS_ARE_KEYS)) {
             const int start = address_of(Result::ACCESS, launch.point_of(ROWS_ARE_KEYS, top + row_of(i)));
             const Shares shares = shares_of(row_of(i));
@@ -311,8 +316,8 @@ struct Sweep {
                 const int first = start + 4 * column_of(strip);
                 const int count = Result::WIDTH % 4 == 0 ? 4 : min_i32(Result::WIDTH - 4 * column_of(strip), 4);
                 Quad quad = {};
-                if (launch.argument(ACCUMULATE)) quad = load<Layout>(memory, first, 1, count);
-                EACH(d) quad.at[d] = word_f32(shares.sums * sums[i][strip].at[d] + shares.earlier * as_f32(quad.at[d]));
+                if (accumulates) quad = load<Layout>(memory, first, 1, count);
+                EACH(d) quad.at[d] = word_f32(add_unbiased(mul_f32(shares.earlier, as_f32(quad.at[d])), mul_f32(shares.sums, sums[i][strip].at[d]), 0));
                 if (is_vector(first, 1, count)) {
                     Layout::set_vector(memory, first, quad);
                 } else {

@@ -35,12 +35,11 @@ INLINE void differentiate(const Sweep& sweep, Tile& weights, Tile& gradients) {
     }
 }
 
-ATTENTION_KERNEL(const Launch launch) {
-    const Sweep sweep(launch);
-    if (!ROWS_ARE_KEYS) read_statistics(sweep, sweep.top);
+INLINE void add_stretch(const Sweep& sweep, int start) {
+    const Launch& launch = sweep.launch;
     Sums row_sums = {}, value_sums = {};
 
-    for (int left = sweep.begin; left < sweep.end; left += COLUMNS) {
+    for (int left = start; left < min_i32(start + STRETCH, sweep.end); left += COLUMNS) {
         if (!sweep.enter_tile(left)) continue;
         Tile weights, gradients;
         if constexpr (ROWS_ARE_KEYS) {
@@ -60,8 +59,16 @@ ATTENTION_KERNEL(const Launch launch) {
         }
     }
 
-    sweep.write_result<RowGradient, Words>(launch.memory0, row_sums, [&](int) { return Shares{launch.scalar(SCALE), 1.0f}; });
+    sweep.write_result<RowGradient, Words>(launch.memory0, sweep.accumulates(start), row_sums, [&](int) { return Shares{launch.scalar(SCALE), 1.0f}; });
     if constexpr (ROWS_ARE_KEYS) {
-        sweep.write_result<ValueGradient, Words>(launch.memory1, value_sums, [](int) { return Shares{1.0f, 1.0f}; });
+        sweep.write_result<ValueGradient, Words>(launch.memory1, sweep.accumulates(start), value_sums, [](int) { return Shares{1.0f, 1.0f}; });
     }
+}
+
+ATTENTION_KERNEL(const Launch launch) {
+    const Sweep sweep(launch);
+    if (!ROWS_ARE_KEYS) read_statistics(sweep, sweep.top);
+    // Rows that see nothing have results too.
+#pragma unroll 1
+    for (int start = sweep.begin; start == sweep.begin || start < sweep.end; start += STRETCH) add_stretch(sweep, start);
 }

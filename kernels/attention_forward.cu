@@ -20,30 +20,30 @@ template <typename Combine> INLINE void across_rows(const Sweep& sweep, PerRow& 
 }
 
 // Stores a row's statistics, merged with those of earlier keys.
-INLINE Shares merge(const Sweep& sweep, int row, float greatest, float total) {
+INLINE Shares merge(const Sweep& sweep, bool accumulates, int row, float greatest, float total) {
     const Launch& launch = sweep.launch;
     unsigned* stored = launch.memory1 + sweep.address_of(STATISTICS, launch.point_of(false, sweep.top + row));
-    const float earlier_total = launch.argument(ACCUMULATE) ? as_f32(stored[1]) : 0.0f;
+    const float earlier_total = accumulates ? as_f32(stored[1]) : 0.0f;
     const float earlier_greatest = earlier_total != 0.0f ? as_f32(stored[0]) : minus_infinity();
     const float shift = shift_of(fmaxf(greatest, earlier_greatest));
     const Shares shares = {expf(greatest - shift), expf(earlier_greatest - shift) * earlier_total};
-    const float merged = shares.sums * total + shares.earlier;
+    const float merged = add_unbiased(shares.earlier, shares.sums * total, 0);
     stored[0] = word_f32(shift);
     stored[1] = word_f32(merged);
     return {shares.sums / max_f32(merged, 0.5f), shares.earlier / max_f32(merged, 0.5f)};
 }
 
-ATTENTION_KERNEL(const Launch launch) {
-    __shared__ Shares shares[ROWS];
+__shared__ Shares row_shares[ROWS];
 
-    const Sweep sweep(launch);
+INLINE void add_stretch(const Sweep& sweep, int start) {
+    const Launch& launch = sweep.launch;
     Sums sums = {};
     PerRow greatest;
     UNROLLED(i, OWN_ROWS) greatest[i] = minus_infinity();
     // Of this thread's columns alone, until the end.
     PerRow totals = {};
 
-    for (int left = sweep.begin; left < sweep.end; left += COLUMNS) {
+    for (int left = start; left < min_i32(start + STRETCH, sweep.end); left += COLUMNS) {
         if (!sweep.enter_tile(left)) continue;
         Tile tile;
         sweep.dots<Queries, Keys>(tile, left);
@@ -78,8 +78,15 @@ ATTENTION_KERNEL(const Launch launch) {
     UNROLLED(i, OWN_ROWS) if (sweep.across == i) own_greatest = greatest[i], own_total = totals[i];
     const int row = sweep.row_of(sweep.across);
     if (sweep.across < OWN_ROWS && sweep.top + row < launch.count_of(false)) {
-        shares[row] = merge(sweep, row, own_greatest, own_total);
+        row_shares[row] = merge(sweep, sweep.accumulates(start), row, own_greatest, own_total);
     }
     __syncthreads();
-    sweep.write_result<Output, /*{RESULT_LAYOUT}*/>(launch.memory0, sums, [&](int row) { return shares[row]; });
+    sweep.write_result<Output, /*{RESULT_LAYOUT}*/>(launch.memory0, sweep.accumulates(start), sums, [&](int row) { return row_shares[row]; });
+}
+
+ATTENTION_KERNEL(const Launch launch) {
+    const Sweep sweep(launch);
+    // Rows that see nothing have results too.
+#pragma unroll 1
+    for (int start = sweep.begin; start == sweep.begin || start < sweep.end; start += STRETCH) add_stretch(sweep, start);
 }

@@ -40,3 +40,6 @@ INLINE Points Launch::points(int result, int term) const {
 constexpr unsigned IDENTITY = /*{IDENTITY}*/;
 
 INLINE unsigned combine(unsigned a, unsigned b) { return /*{COMBINE}*/; }
+
+// As `combine`, where `a` may hold any number of terms already.
+INLINE unsigned merge(unsigned a, unsigned b, int turn) { return /*{MERGE}*/; }

@@ -87,3 +87,12 @@ INLINE int ne_f32(float a, float b) { return a != b; }
 INLINE int lt_f32(float a, float b) { return a < b; }
 INLINE int le_f32(float a, float b) { return a <= b; }
 INLINE float select_f32(int condition, float a, float b) { return condition ? a : b; }
+
+// For a running sum with no room for a subtotal. `src/device/cpu/unbiased.rs` explains it.
+INLINE float add_unbiased(float sum, float term, int turn) {
+    const float plain = sum + term;
+    if (!(fabsf(term) * 1024.0f < fabsf(sum) && fabsf(term - (plain - sum)) > 0.0f)) return plain;
+    const int key = as_i32(word_i32(turn) * 0x9e3779b9u + word_f32(term));
+    const float unit = as_f32(word_f32(sum) & 0x7f800000u) * (1.0f / 8388608.0f);
+    return sum + (term + (uniform_i32(mix_i32(as_i32(word_f32(sum)), key)) - 0.5f) * unit);
+}

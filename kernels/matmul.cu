@@ -14,6 +14,8 @@ constexpr int B_COLUMN = 10;
 constexpr int TILE = 64;
 constexpr int QUADS = TILE / 4;
 constexpr int SLAB = 16;
+// The running sums are set aside after this much depth, so that they never dwarf their terms.
+constexpr int STRETCH = 1024;
 
 // Four neighbouring rows of A, or columns of B, at one depth.
 struct alignas(16) Quad {
@@ -82,7 +84,7 @@ KERNEL(const Launch launch) {
     const Loader b_loader(origin.b, left, n, launch.argument(B_COLUMN), launch.argument(B_DEPTH));
 
     const int row_quad = threadIdx.x / QUADS, column_quad = threadIdx.x % QUADS;
-    float sums[4][4] = {};
+    float sums[4][4] = {}, older[4][4] = {};
     for (int start = 0; start < k; start += SLAB) {
         a_loader.load(a_slab, start, k, [&](int address) { return launch.a_at(address); });
         b_loader.load(b_slab, start, k, [&](int address) { return launch.b_at(address); });
@@ -96,6 +98,13 @@ KERNEL(const Launch launch) {
             }
         }
         __syncthreads();
+        if ((start + SLAB) % STRETCH == 0) {
+#pragma unroll
+            for (int at = 0; at < 16; at++) {
+                older[at / 4][at % 4] += sums[at / 4][at % 4];
+                sums[at / 4][at % 4] = 0.0f;
+            }
+        }
     }
 
 #pragma unroll
@@ -104,8 +113,8 @@ KERNEL(const Launch launch) {
         if (row < m && column < n) {
             const int line = advance(origin.c, row, launch.argument(C_ROW));
             const int address = advance(line, column, launch.argument(C_COLUMN));
-            const float sum = sums[at / 4][at % 4];
-            launch.store(address, word_f32(launch.argument(ACCUMULATE) ? launch.c_at(address) + sum : sum));
+            const float sum = older[at / 4][at % 4] + sums[at / 4][at % 4];
+            launch.store(address, word_f32(launch.argument(ACCUMULATE) ? add_unbiased(launch.c_at(address), sum, 0) : sum));
         }
     }
 }

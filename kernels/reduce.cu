@@ -48,7 +48,7 @@ KERNEL(const Launch launch) {
         const Points p = launch.points(result, 0);
         EACH(point) if (point < (adjacent ? 1 : p.count)) {
             unsigned& stored = launch.memory0[p.address[point]];
-            stored = launch.argument(ACCUMULATE) ? combine(stored, totals.at[point]) : totals.at[point];
+            stored = launch.argument(ACCUMULATE) ? merge(stored, totals.at[point], 0) : totals.at[point];
         }
     }
 }

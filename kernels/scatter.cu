@@ -13,7 +13,7 @@ KERNEL(const Launch launch) {
             EACH(earlier) if (earlier < point && p.live[earlier] && p.address[earlier] == p.address[point]) {
                 sums.at[point] = sums.at[earlier];
             }
-            sums.at[point] = combine(sums.at[point], p.values.at[point]);
+            sums.at[point] = merge(sums.at[point], p.values.at[point], advance(point, term, QUAD));
         }
         EACH(point) if (p.live[point]) launch.memory0[p.address[point]] = sums.at[point];
     }

@@ -47,6 +47,8 @@ const DOWN = /*{DOWN}*/;
 const STRIPS = /*{STRIPS}*/;
 const ROWS = 4 * SIDE * DOWN;
 const COLUMNS = 4 * SIDE;
+// A sweep merges its sums into the results after this many columns, so that they never dwarf their terms.
+const STRETCH = /*{STRETCH}*/;
 
 // A thread's part of each. The quads of the first two are four rows, and those of `Sums` lie in one.
 alias Tile = array<array<vec4<f32>, 4>, DOWN>;
@@ -80,6 +82,8 @@ var<private> top: i32;
 var<private> origins: array<i32, /*{ACCESSES}*/>;
 // The least and the greatest document of its rows.
 var<private> documents: vec2<i32>;
+// Whether the results hold the sums of an earlier launch or stretch.
+var<private> accumulates: bool;
 
 fn scalar(n: i32) -> f32 { return bitcast<f32>(argument(n)); }
 fn minus_infinity() -> f32 { return as_f32(0xff800000u); }
@@ -240,6 +244,12 @@ fn begin(workgroup: i32, index: u32) -> vec2<i32> {
     return clamp(ends / argument(GROUP) + band + vec2(0, 1), vec2(0), vec2(argument(KEY_COUNT)));
 }
 
+// The columns of the stretch from `start` on.
+fn enter_stretch(sweep: vec2<i32>, start: i32) -> vec2<i32> {
+    accumulates = argument(ACCUMULATE) != 0 || start > sweep.x;
+    return vec2(start, min(start + STRETCH, sweep.y));
+}
+
 // Labels a tile's columns, and returns whether any of them may be in the document of a row.
 fn enter_tile(left: i32) -> bool {
     if thread < COLUMNS {
@@ -286,8 +296,8 @@ fn write_result(result: Matrix, sums: Sums) {
             for (var at = first; at < min(first + 4, result.width); at++) {
                 let address = start + at;
                 var value = quad[at - first];
-                if argument(ACCUMULATE) != 0 {
-                    value += shares.y * as_f32(result_at(result.access, address));
+                if accumulates {
+                    value = add_unbiased(mul_f32(shares.y, as_f32(result_at(result.access, address))), value, 0);
                 }
                 store_result(result.access, address, word_f32(value));
             }

@@ -35,16 +35,11 @@ fn shares_of(result: Matrix, row: i32) -> vec2<f32> {
     return vec2(select(1.0, scalar(SCALE), result.access == ROW_GRADIENT.access), 1.0);
 }
 
-@compute @workgroup_size(WORKGROUP)
-fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) index: u32) {
-    let sweep = begin(workgroup_of(id), index);
-    if !ROWS_ARE_KEYS {
-        read_statistics(top);
-    }
+fn add_stretch(stretch: vec2<i32>) {
     var row_sums = Sums();
     var value_sums = Sums();
 
-    for (var left = sweep.x; left < sweep.y; left += COLUMNS) {
+    for (var left = stretch.x; left < stretch.y; left += COLUMNS) {
         if !enter_tile(left) {
             continue;
         }
@@ -61,7 +56,7 @@ fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) i
         if has_rows() {
             /*{EACH i OF DOWN}*/ /*{EACH j OF QUAD}*/ /*{EACH row OF QUAD}*/ let both = differentiate(weights[i][j][row], gradients[i][j][row], i, row, j); weights[i][j][row] = both.x; gradients[i][j][row] = both.y;
         }
-        let span = vec2(left, sweep.y);
+        let span = vec2(left, stretch.y);
         if ROWS_ARE_KEYS {
             add_weighted(&value_sums, weights, OUTPUT_GRADIENT, span);
             add_weighted(&row_sums, gradients, QUERIES, span);
@@ -73,5 +68,17 @@ fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) i
     write_result(ROW_GRADIENT, row_sums);
     if ROWS_ARE_KEYS {
         write_result(VALUE_GRADIENT, value_sums);
+    }
+}
+
+@compute @workgroup_size(WORKGROUP)
+fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) index: u32) {
+    let sweep = begin(workgroup_of(id), index);
+    if !ROWS_ARE_KEYS {
+        read_statistics(top);
+    }
+    // Rows that see nothing have results too.
+    for (var start = sweep.x; start == sweep.x || start < sweep.y; start += STRETCH) {
+        add_stretch(enter_stretch(sweep, start));
     }
 }

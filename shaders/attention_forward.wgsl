@@ -27,12 +27,12 @@ fn across_rows(own: PerRow, is_maximum: bool) -> PerRow {
 fn merge(row: i32, greatest: f32, total: f32) -> vec2<f32> {
     let address = address_of(STATISTICS, point_of(false, top + row));
     var earlier = vec2(minus_infinity(), 0.0);
-    if argument(ACCUMULATE) != 0 && word1(address + 1) != 0 {
+    if accumulates && word1(address + 1) != 0 {
         earlier = vec2(as_f32(word1(address)), as_f32(word1(address + 1)));
     }
     let shift = shift_of(vec4(max(greatest, earlier.x))).x;
     let shares = vec2(exp(greatest - shift), exp(earlier.x - shift) * earlier.y);
-    let merged = shares.x * total + shares.y;
+    let merged = add_unbiased(shares.y, shares.x * total, 0);
     memory1[address] = word_f32(shift);
     memory1[address + 1] = word_f32(merged);
     return shares / max_f32(merged, 0.5);
@@ -41,16 +41,14 @@ fn merge(row: i32, greatest: f32, total: f32) -> vec2<f32> {
 // The slab is free by then.
 fn shares_of(result: Matrix, row: i32) -> vec2<f32> { return column_slab[row].xy; }
 
-@compute @workgroup_size(WORKGROUP)
-fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) index: u32) {
-    let sweep = begin(workgroup_of(id), index);
+fn add_stretch(stretch: vec2<i32>) {
     var sums = Sums();
     var greatest: PerRow;
     /*{EACH i OF DOWN}*/ greatest[i] = vec4(minus_infinity());
     // Of this thread's columns alone, until the end.
     var totals = PerRow();
 
-    for (var left = sweep.x; left < sweep.y; left += COLUMNS) {
+    for (var left = stretch.x; left < stretch.y; left += COLUMNS) {
         if !enter_tile(left) {
             continue;
         }
@@ -71,7 +69,7 @@ fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) i
             }
         }
         greatest = raised;
-        add_weighted(&sums, tile, VALUES, vec2(left, sweep.y));
+        add_weighted(&sums, tile, VALUES, vec2(left, stretch.y));
     }
 
     // The n-th thread across finishes the n-th of the rows that they share.
@@ -84,4 +82,13 @@ fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) i
     }
     workgroupBarrier();
     write_result(OUTPUT, sums);
+}
+
+@compute @workgroup_size(WORKGROUP)
+fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) index: u32) {
+    let sweep = begin(workgroup_of(id), index);
+    // Rows that see nothing have results too.
+    for (var start = sweep.x; start == sweep.x || start < sweep.y; start += STRETCH) {
+        add_stretch(enter_stretch(sweep, start));
+    }
 }

@@ -38,3 +38,8 @@ const IDENTITY = /*{IDENTITY}*/;
 fn combine(a: u32, b: u32) -> u32 {
     return /*{COMBINE}*/;
 }
+
+// As `combine`, where `a` may hold any number of terms already.
+fn merge(a: u32, b: u32, turn: i32) -> u32 {
+    return /*{MERGE}*/;
+}

@@ -99,6 +99,19 @@ fn lt_f32(a: f32, b: f32) -> i32 { return i32(ordered(a, b) && a < b); }
 fn le_f32(a: f32, b: f32) -> i32 { return i32(ordered(a, b) && a <= b); }
 fn select_f32(condition: i32, a: f32, b: f32) -> f32 { return select(b, a, condition != 0); }
 
+// For a running sum with no room for a subtotal. `src/device/cpu/unbiased.rs` explains it. A product
+// with one is a step that the compiler cannot see through, and so cannot regroup.
+fn add_unbiased(sum: f32, term: f32, turn: i32) -> f32 {
+    let plain = mul_f32(sum + term, 1.0);
+    let power = word_f32(sum) & INFINITY_WORD;
+    if power == INFINITY_WORD || !(abs(term) * 1024.0 < abs(sum)) || mul_f32(plain - sum, 1.0) == term {
+        return plain;
+    }
+    let key = as_i32(word_i32(turn) * 0x9e3779b9u + word_f32(term));
+    let noise = (uniform_i32(mix_i32(as_i32(word_f32(sum)), key)) - 0.5) * (as_f32(power) * 0x1p-23f);
+    return sum + mul_f32(term + noise, 1.0);
+}
+
 // The built-in conversion stops at the largest float below 2^31.
 fn toint_f32(x: f32) -> i32 {
     return select(select(i32(x), 0x7fffffff, x >= 0x1p31f), 0, is_nan(x));

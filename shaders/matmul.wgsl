@@ -21,6 +21,8 @@ const THREADS = THREADS_DOWN * THREADS_ACROSS;
 const A_QUADS = THREADS_DOWN * DOWN;
 const B_QUADS = THREADS_ACROSS * ACROSS;
 const SLAB = 16;
+// The running sums are set aside after this much depth, so that they never dwarf their terms.
+const STRETCH = 1024;
 
 // Four neighbouring rows of A, or columns of B, at each depth.
 var<workgroup> a_slab: array<vec4<f32>, SLAB * A_QUADS>;
@@ -96,6 +98,8 @@ fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) i
     let row_quad = select(thread / THREADS_ACROSS, 0, THREADS_DOWN == 1);
     let column_quad = thread % THREADS_ACROSS;
     var sums: array<vec4<f32>, DOWN * ACROSS * 4>;
+    // Only these are indexed by a variable, which keeps them out of the registers that `sums` needs.
+    var results: array<vec4<f32>, DOWN * ACROSS * 4>;
     for (var start = 0; start < k; start += SLAB) {
         for (var number = thread; number < A_QUADS * SLAB / 4; number += THREADS) {
             let block = block_of(number, A_QUADS, origin.y, vec2(top, start), vec2(m, k), vec2(argument(A_ROW), argument(A_DEPTH)));
@@ -126,10 +130,11 @@ fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) i
             /*{EACH i OF DOWN}*/ /*{EACH j OF ACROSS}*/ /*{EACH row OF QUAD}*/ sums[(i * 4 + row) * ACROSS + j] += a[i][row] * b[j];
         }
         workgroupBarrier();
+        if start + SLAB >= k || (start + SLAB) % STRETCH == 0 {
+            /*{EACH i OF DOWN}*/ /*{EACH j OF ACROSS}*/ /*{EACH row OF QUAD}*/ const at = (i * 4 + row) * ACROSS + j; results[at] += sums[at]; sums[at] = vec4<f32>();
+        }
     }
 
-    // A copy, because indexing `sums` by a variable would keep it out of registers.
-    var results = sums;
     for (var number = 0; number < DOWN * ACROSS * 4; number++) {
         let row = top + 4 * (number / (4 * ACROSS) * THREADS_DOWN + row_quad) + number / ACROSS % 4;
         let first = left + 4 * (number % ACROSS * THREADS_ACROSS + column_quad);
@@ -138,7 +143,7 @@ fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) i
             let address = origin.x + row * argument(C_ROW) + column * argument(C_COLUMN);
             var sum = quad[column - first];
             if argument(ACCUMULATE) != 0 {
-                sum += as_f32(/*{RESULT}*/);
+                sum = add_unbiased(as_f32(/*{RESULT}*/), sum, 0);
             }
             store(address, epilogue(batch, row, column, word_f32(sum)));
         }

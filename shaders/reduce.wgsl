@@ -9,7 +9,7 @@ var<workgroup> handed: array<array<u32, WORKGROUP>, QUAD>;
 
 fn finish(address: i32, total: u32) {
     if argument(ACCUMULATE) != 0 {
-        memory0[address] = combine(memory0[address], total);
+        memory0[address] = merge(memory0[address], total, 0);
     } else {
         memory0[address] = total;
     }

@@ -1,8 +1,8 @@
 // One thread owns every address that its row can reach, and adds to them in order. So duplicates
 // need no atomics, and their sum has the same bits every time.
 
-fn add_at(address: i32, value: u32) {
-    memory0[address] = combine(memory0[address], value);
+fn merge_at(address: i32, value: u32, turn: i32) {
+    memory0[address] = merge(memory0[address], value, turn);
 }
 
 @compute @workgroup_size(WORKGROUP)
@@ -11,7 +11,7 @@ fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index
     if result < argument(RESULTS) {
         for (var term = 0; term < argument(TERMS); term++) {
             let p = points(result, term);
-            /*{EACH point OF QUAD}*/ if p.live[point] { add_at(p.address[point], p.values[point]); }
+            /*{EACH point OF QUAD}*/ if p.live[point] { merge_at(p.address[point], p.values[point], QUAD * term + point); }
         }
     }
 }

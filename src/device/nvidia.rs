@@ -36,7 +36,9 @@ impl Nvidia {
         // A card that drives a display has a watchdog, so no kernel may run for seconds.
         let limits = Limits { work: 1 << 38, iterations: 1 << 20, ..Limits::default() };
         let limits = limits.min(settings.cap);
-        let attention = Native { widest_row: WIDEST_ROW, most_terms: limits.iterations };
+        // A 16-bit output has one running sum, whose error has to stay near that of its own rounding.
+        let attention =
+            Native { widest_row: WIDEST_ROW, most_terms: limits.iterations.min(1 << 16) };
         let library =
             Products { equal_factors: true, workspace_bytes: WORKSPACE_BYTES, folds_axes: false };
         let (costs, products) = match self.has_cublas {

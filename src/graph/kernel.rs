@@ -238,6 +238,9 @@ pub(crate) struct Launch {
     pub scalars: Vec<Scalar>,
     /// Whether to combine with what the result holds, rather than replace it.
     pub accumulate: bool,
+    /// For a product, about how many launches add to each result. A library's own additions round
+    /// with a bias, which shows after a few thousand.
+    pub parts: usize,
     /// Arithmetic operations, counted against [`Limits::work`](super::Limits::work).
     pub work: u64,
     /// For a product, memory that it may use as it likes.

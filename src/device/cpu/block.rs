@@ -5,7 +5,7 @@ use std::sync::LazyLock;
 use pulp::Arch;
 
 use super::strided::Spacing;
-use super::{integer, math};
+use super::{integer, math, unbiased};
 use crate::graph::{BinaryOp, DType, Element, UnaryOp};
 
 pub(super) static ARCH: LazyLock<Arch> = LazyLock::new(Arch::new);
@@ -250,12 +250,23 @@ fn combine<T: Element>(totals: &mut [u32], terms: &[u32], f: &impl Fn(T, T) -> T
     }
 }
 
-/// The combination of one total and one term.
+/// Combines each term into its total, which may have any number of them already.
+pub(super) fn merge(op: BinaryOp, dtype: DType, totals: &mut [u32], terms: &[u32], turn: u32) {
+    if (op, dtype) != (BinaryOp::Add, DType::F32) {
+        return accumulate(op, dtype, totals, terms);
+    }
+    unbiased::add_each(bytemuck::cast_slice_mut(totals), bytemuck::cast_slice(terms), turn);
+}
+
+/// [`merge`], for one total.
 #[inline(always)]
-pub(super) fn combined(op: BinaryOp, dtype: DType, total: u32, term: u32) -> u32 {
+pub(super) fn merged(op: BinaryOp, dtype: DType, total: u32, term: u32, turn: u32) -> u32 {
     #[inline(always)]
     fn one<T: Element>(total: u32, term: u32, f: impl Fn(T, T) -> T) -> u32 {
         f(T::from_word(total), T::from_word(term)).to_word()
+    }
+    if (op, dtype) == (BinaryOp::Add, DType::F32) {
+        return unbiased::add_one(f32::from_bits(total), f32::from_bits(term), turn).to_bits();
     }
     combining!(op, dtype, one(total, term))
 }

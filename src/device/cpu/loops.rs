@@ -88,7 +88,7 @@ impl Nest<'_> {
         for _ in steps {
             terms.addresses.copy_from_slice(&results.addresses);
             let span = results.fit(whole);
-            for _ in 0..term_count {
+            for turn in 0..term_count as u32 {
                 let (address, span) = (terms.addresses[RESULT], terms.fit(span));
                 // SAFETY: the only input that this task writes is the result of a map in place,
                 // which the evaluator copies before it is stored.
@@ -102,7 +102,7 @@ impl Nest<'_> {
                         (Some(block), None) if self.kernel.kind == KernelKind::Map => {
                             self.store(address, spacing, span, block.values, block.live);
                         }
-                        (Some(block), None) => self.scatter(address, &block, dtype),
+                        (Some(block), None) => self.scatter(address, &block, dtype, turn),
                     }
                 }
                 terms.advance(1);
@@ -155,9 +155,11 @@ impl Nest<'_> {
         }
     }
 
+    /// `turn` counts the blocks along the serial axes.
+    ///
     /// # Safety
     /// Nothing else may use the words that these points can reach.
-    unsafe fn scatter(&self, first: i32, block: &Block, dtype: DType) {
+    unsafe fn scatter(&self, first: i32, block: &Block, dtype: DType, turn: u32) {
         let (step, op) =
             (self.expression.spacings[RESULT].step, self.kernel.body.reduce.combiner());
         let [open_from, open_to] = self.launch.accesses[RESULT].gate;
@@ -167,6 +169,9 @@ impl Nest<'_> {
         };
         let len = block.values.len();
         let together = block.displacements.is_none() || self.expression.spread[1].is_some();
+        // Lanes that are results take one turn, so that no bit depends on how threads divide them.
+        let is_serial = self.blocking.across.is_some_and(|side| side.is_serial);
+        let turn = |lane: usize| if is_serial { turn ^ (lane as u32).reverse_bits() } else { turn };
         if together && step == 1 && block.live.is_none() {
             let (low, high) = (address(0), address(len - 1));
             if high < open_from || low > open_to {
@@ -175,7 +180,7 @@ impl Nest<'_> {
             if low >= open_from && high <= open_to {
                 // SAFETY: passed on to the caller. A scatter never works in place.
                 let totals = unsafe { self.memory.slice_mut(low as usize, len) };
-                return block::accumulate(op, dtype, totals, block.values);
+                return block::merge(op, dtype, totals, block.values, turn(0));
             }
         }
         for lane in (0..len).filter(|&lane| block.live.is_none_or(|live| live[lane] != 0)) {
@@ -183,7 +188,7 @@ impl Nest<'_> {
             if (open_from..=open_to).contains(&address) {
                 // SAFETY: passed on to the caller.
                 let total = unsafe { &mut self.memory.slice_mut(address as usize, 1)[0] };
-                *total = block::combined(op, dtype, *total, term);
+                *total = block::merged(op, dtype, *total, term, turn(lane));
             }
         }
     }

@@ -20,6 +20,7 @@ mod pace;
 mod prefetch;
 mod strided;
 mod totals;
+mod unbiased;
 
 use std::sync::Arc;
 use std::time::Instant;

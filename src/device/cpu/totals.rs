@@ -43,7 +43,7 @@ impl Totals {
     pub fn add(&mut self, block: &Block, span: Span) {
         let Self { op, dtype, identity, .. } = *self;
         if self.terms >= TERMS_PER_SUBTOTAL {
-            block::accumulate(op, dtype, &mut self.older, &self.recent);
+            block::merge(op, dtype, &mut self.older, &self.recent, 0);
             block::fill(&mut self.recent, identity);
             (self.terms, self.has_older) = (0, true);
         }
@@ -69,14 +69,16 @@ impl Totals {
     pub fn add_earlier(&mut self, len: usize, read: impl FnOnce(&mut [u32])) {
         self.masked.resize(len, 0);
         read(&mut self.masked);
-        block::accumulate(self.op, self.dtype, &mut self.older[..len], &self.masked);
+        block::merge(self.op, self.dtype, &mut self.masked, &self.older[..len], 0);
+        self.older[..len].copy_from_slice(&self.masked);
         self.has_older = true;
     }
 
     /// Hands over the first `len` results, and starts afresh.
     pub fn finish(&mut self, len: usize, write: impl FnOnce(&[u32])) {
         if std::mem::take(&mut self.has_older) {
-            block::accumulate(self.op, self.dtype, &mut self.recent, &self.older);
+            block::merge(self.op, self.dtype, &mut self.older, &self.recent, 0);
+            std::mem::swap(&mut self.older, &mut self.recent);
             block::fill(&mut self.older, self.identity);
         }
         write(&self.recent[..len]);

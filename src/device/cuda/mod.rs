@@ -149,17 +149,22 @@ impl Cuda {
     fn launch_one(&mut self, batch: Batch, launch: &Launch) -> Result<()> {
         let (code, bindings): (&Code, _) =
             (batch.kernels[launch.kernel].code(), addresses(batch, &launch.bindings));
-        // SAFETY: the verifier has shown that the launch stays inside its bindings and its workspace.
-        unsafe {
-            if let (Library::Checked(blas), KernelKind::Matmul) = (&mut self.blas, code.kernel.kind)
-            {
-                let workspace = addresses(batch, launch.workspace.as_slice()).pop().unwrap_or(0);
-                if blas.multiply(&code.kernel, launch, &bindings, workspace)? {
-                    return Ok(());
+        if !matches!((&self.blas, code.kernel.kind), (Library::Checked(_), KernelKind::Matmul)) {
+            // SAFETY: the verifier has shown that the launch stays inside its bindings.
+            return unsafe { self.launch(code, launch, &bindings, batch.arguments) };
+        }
+        let workspace = addresses(batch, launch.workspace.as_slice()).pop().unwrap_or(0);
+        for part in blas::stretches(&code.kernel, launch).iter() {
+            // SAFETY: as above, for the workspace too, and a part touches no more than its launch.
+            unsafe {
+                if let Library::Checked(blas) = &mut self.blas
+                    && !blas.multiply(&code.kernel, part, &bindings, workspace)?
+                {
+                    self.launch(code, part, &bindings, batch.arguments)?;
                 }
             }
-            self.launch(code, launch, &bindings, batch.arguments)
         }
+        Ok(())
     }
 
     /// Runs the chain that `launches` begin with, if there is one that suits, and returns its length.

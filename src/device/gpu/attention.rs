@@ -16,6 +16,9 @@ pub(super) const SCALARS: usize = 5;
 /// The threads along each side of a workgroup, as in `attention.wgsl` and `attention.cu`.
 const SIDE: usize = 16;
 
+/// The most columns in a thread's running sums, unless the result is 16-bit and can take no subtotal.
+const STRETCH: usize = 4096;
+
 /// A language's attention kernels, and what they may count on.
 #[derive(Clone, Copy)]
 pub(in crate::device) struct AttentionKernels {
@@ -95,7 +98,9 @@ impl Printer<'_> {
         let strides = |access| layout.field(access, Field::Stride(self.kernel.rank - 3));
         let matrices = [accesses.keys, accesses.values].into_iter().chain(gradient);
         let store_second = if attention.results() == 2 { "memory1[address] = word" } else { "" };
+        let is_rounded = self.kernel.operands[RESULT].narrow.is_some();
         vec![
+            ("STRETCH", if is_rounded { 1 << 30 } else { STRETCH }.to_string()),
             ("ROWS_ARE_KEYS", (attention.pass == Pass::KeyGradient).to_string()),
             ("HAS_BOOLEAN_MASK", (attention.mask == Some(Mask::Boolean)).to_string()),
             ("HAS_ADDITIVE_MASK", (attention.mask == Some(Mask::Additive)).to_string()),

@@ -7,8 +7,8 @@ use super::Dialect;
 use super::attention::Tiling;
 use super::dispatch::{ArgumentLayout, Field};
 use super::template::{fill, unroll};
-use crate::graph::DType;
 use crate::graph::kernel::{Bounds, Instruction, Kernel, KernelKind, Operand, RESULT, Register};
+use crate::graph::{DType, ReduceOp};
 
 pub(in crate::device) fn source(kernel: &Kernel, dialect: &Dialect) -> String {
     if let Some(definition) = &kernel.custom {
@@ -84,10 +84,15 @@ impl Printer<'_> {
         let dtype = body.dtype(body.value);
         let op = if let KernelKind::Reduce(op) = *kind { op } else { body.reduce };
         let combine = function(op.combiner(), dtype);
+        let merge = match (op, dtype) {
+            (ReduceOp::Sum, DType::F32) => "word_f32(add_unbiased(as_f32(a), as_f32(b), turn))",
+            _ => "combine(a, b)",
+        };
         vec![
             ("LOADS", loads),
             ("RESULT_LAYOUT", self.layout_of(RESULT)),
             ("COMBINE", format!("word_{dtype}({combine}(as_{dtype}(a), as_{dtype}(b)))")),
+            ("MERGE", merge.into()),
             ("IDENTITY", format!("{:#x}u", op.identity(dtype))),
             ("EXPRESSION", self.take_lines()),
         ]

@@ -34,7 +34,7 @@ const STARTED: &str = "the runtime starts a backend before it uses it";
 const LARGE_POINTS: u64 = 1 << 18;
 
 /// At the widest rows, a thread loops 360 times for each 64 terms of attention, and under 500 times
-/// besides. This many keep it within the 65,535 of older lavapipes.
+/// for each of three stretches. This many keep it within the 65,535 of older lavapipes.
 const ATTENTION_TERMS: usize = 11 << 10;
 
 /// WebGPU cannot say how much memory a discrete GPU has. Nearly all have this much.

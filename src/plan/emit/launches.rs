@@ -31,6 +31,7 @@ pub(super) fn emit_commands(plan: &mut Plan, layout: &Layout, profile: &Profile)
         block: Block::default(),
         kernels: FxHashMap::default(),
         latest_kernels: vec![None; layout.program.operations.len()],
+        parts: (0..layout.program.operations.len()).map(|id| parts(layout, id)).collect(),
         large: profile.costs.large,
         checked: false,
     };
@@ -48,6 +49,16 @@ pub(super) fn emit_commands(plan: &mut Plan, layout: &Layout, profile: &Profile)
     emitter.block
 }
 
+fn parts(layout: &Layout, id: OperationId) -> usize {
+    if layout.program.operations[id].kind != KernelKind::Matmul {
+        return 0;
+    }
+    let tiling = &layout.liveness.tiling;
+    let tiles = tiling.tiles_of[id].clone();
+    let first_parts = tiles.clone().filter(|&tile| tiling.cell(tile).effect == Effect::Store);
+    tiles.len() / first_parts.count().max(1)
+}
+
 struct Emitter<'a> {
     tiling: &'a Tiling,
     layout: &'a Layout,
@@ -56,6 +67,8 @@ struct Emitter<'a> {
     kernels: FxHashMap<Kernel, usize>,
     /// For each operation, the kernel of its latest tile, which nearly always serves the next.
     latest_kernels: Vec<Option<usize>>,
+    /// For each operation, its [`Launch::parts`].
+    parts: Vec<usize>,
     large: Option<Large>,
     checked: bool,
 }
@@ -181,6 +194,7 @@ impl Emitter<'_> {
             bindings,
             scalars: operation.scalars.clone(),
             accumulate: cell.effect == Effect::Accumulate,
+            parts: self.parts[id],
             work: if is_nest { of_nest } else { cell.flops },
             workspace: run.workspace.map(|slot| self.slot_region(slot)),
             ..Launch::default()

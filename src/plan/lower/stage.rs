@@ -18,6 +18,9 @@ const MAX_TERMS: usize = 1 << 20;
 /// The fewest terms that one copy of a scatter's result is worth.
 const TERMS_PER_SCATTER: usize = 256;
 
+/// About the most elements of a transient value that are in memory at once.
+const MOST_TRANSIENT: usize = 1 << 22;
+
 pub(super) fn stage(program: &mut Program, costs: &Costs) {
     for mut operation in std::mem::take(&mut program.operations) {
         while let KernelKind::Reduce(reduce) = operation.kind {
@@ -49,8 +52,10 @@ fn split_off_scatters(
     let result = program.values[first.result()].clone();
     let (rows, terms) = first.extents.split_at(first.parallel);
     let [rows, terms] = [rows, terms].map(|axes| axes.iter().product::<usize>());
-    // The copies stay small beside what the scatter reads.
-    let room = first.inputs().map(|input| program.values[input].len()).max()? / 4;
+    // The copies stay small beside what the scatter reads, of which a transient input is never whole.
+    let held =
+        |value: &Value| if value.transient { value.len().min(MOST_TRANSIENT) } else { value.len() };
+    let room = first.inputs().map(|input| held(&program.values[input])).max()? / 4;
     let (axis, len) = (first.parallel, result.len());
     let parts = (costs.parallel_rows / rows)
         .min(terms / TERMS_PER_SCATTER)

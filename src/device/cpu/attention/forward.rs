@@ -1,6 +1,6 @@
 //! The output and the statistics, by an online softmax.
 
-use std::ops::{Div, Mul, Range};
+use std::ops::Range;
 
 use pulp::Simd;
 
@@ -10,6 +10,7 @@ use super::product::{Store, multiply};
 use super::sums::Sums;
 use super::tile::{Tile, exponentiate};
 use super::vector::Vector;
+use crate::device::cpu::unbiased;
 
 pub(super) struct Forward<S: Simd, const N: usize> {
     simd: S,
@@ -27,13 +28,28 @@ fn shift(greatest: f32) -> f32 {
 }
 
 impl<S: Simd, const N: usize> Forward<S, N> {
-    /// Combines each column of the output with the divisor that makes weights of exponentials.
+    /// Takes in the statistics of the launches for earlier keys. It returns the factor that makes the
+    /// sums relative to the new shift, and the earlier keys' part of the new total.
+    ///
+    /// # Safety
+    /// Nothing may write the statistics of these rows meanwhile.
     #[inline(always)]
-    fn rescale(&mut self, by: impl Fn(Vector<S, N>, Vector<S, N>) -> Vector<S, N>) {
-        let divisor = self.total.max(Vector::splat(self.simd, LEAST_TOTAL));
-        for column in &mut self.output.columns {
-            *column = by(*column, divisor);
+    unsafe fn merge(&mut self, head: &Head, rows: Range<usize>) -> [Vector<S, N>; 2] {
+        let [mut decay, mut earlier] = [Vector::splat(self.simd, 0.0); 2];
+        for (lane, row) in rows.enumerate() {
+            let mut pair = [0.0; 2];
+            // SAFETY: passed on to the caller.
+            unsafe { head.results[1].read(Queries, row, &mut pair) };
+            let before = if pair[1] == 0.0 { f32::NEG_INFINITY } else { pair[0] };
+            let (own, total) = (self.greatest.lanes()[lane], self.total.lanes()[lane]);
+            let greatest = own.max(before);
+            let [own, before] = [own, before].map(|score| (score - shift(greatest)).exp());
+            decay.lanes_mut()[lane] = own;
+            earlier.lanes_mut()[lane] = before * pair[1];
+            self.greatest.lanes_mut()[lane] = greatest;
+            self.total.lanes_mut()[lane] = unbiased::add_one(before * pair[1], own * total, 0);
         }
+        [decay, earlier]
     }
 }
 
@@ -45,26 +61,12 @@ impl<S: Simd, const N: usize> Sums<S, N> for Forward<S, N> {
     }
 
     #[inline(always)]
-    unsafe fn start(&mut self, head: &Head, rows: Range<usize>, staging: &mut [f32]) {
-        let (queries, [output, statistics]) = (head.factors(Queries).0, head.results);
-        self.queries.load(rows.clone(), staging, |row, to| queries.read(Queries, row, to));
+    fn start(&mut self, head: &Head, rows: Range<usize>, staging: &mut [f32]) {
+        let queries = head.factors(Queries).0;
+        self.queries.load(rows, staging, |row, to| queries.read(Queries, row, to));
         self.greatest = Vector::splat(self.simd, f32::NEG_INFINITY);
         self.total = Vector::splat(self.simd, 0.0);
-        if !head.accumulates {
-            return self.output.clear();
-        }
-        // Go on from where the launch for the earlier keys left off.
-        for (lane, row) in rows.clone().enumerate() {
-            let mut pair = [0.0; 2];
-            // SAFETY: passed on to the caller.
-            unsafe { statistics.read(Queries, row, &mut pair) };
-            if pair[1] != 0.0 {
-                [self.greatest.lanes_mut()[lane], self.total.lanes_mut()[lane]] = pair;
-            }
-        }
-        // SAFETY: passed on to the caller.
-        self.output.load(rows, staging, |row, to| unsafe { output.read(Queries, row, to) });
-        self.rescale(Vector::mul);
+        self.output.clear();
     }
 
     #[inline(always)]
@@ -103,10 +105,22 @@ impl<S: Simd, const N: usize> Sums<S, N> for Forward<S, N> {
     #[inline(always)]
     unsafe fn finish(&mut self, head: &Head, rows: Range<usize>, staging: &mut [f32]) {
         let [output, statistics] = head.results;
-        self.rescale(Vector::div);
+        let [decay, earlier] = match head.accumulates {
+            // SAFETY: passed on to the caller.
+            true => unsafe { self.merge(head, rows.clone()) },
+            false => [Vector::splat(self.simd, 1.0); 2],
+        };
+        let divisor = self.total.max(Vector::splat(self.simd, LEAST_TOTAL));
+        for column in &mut self.output.columns {
+            *column = *column * decay / divisor;
+        }
+        let shares = earlier / divisor;
         // SAFETY: passed on to the caller.
         unsafe {
-            self.output.store(rows.clone(), staging, |row, from| output.write(Queries, row, from));
+            self.output.store(rows.clone(), staging, |row, from| match head.accumulates {
+                true => output.add(Queries, row, shares.lanes()[row - rows.start], from),
+                false => output.write(Queries, row, from),
+            });
             for (lane, row) in rows.enumerate() {
                 let pair = [shift(self.greatest.lanes()[lane]), self.total.lanes()[lane]];
                 statistics.write(Queries, row, &pair);

@@ -52,7 +52,7 @@ impl<S: Simd, const N: usize> Sums<S, N> for Gradient<S, N> {
     }
 
     #[inline(always)]
-    unsafe fn start(&mut self, head: &Head, rows: Range<usize>, staging: &mut [f32]) {
+    fn start(&mut self, head: &Head, rows: Range<usize>, staging: &mut [f32]) {
         let (side, (first, second)) = (self.side, head.factors(self.side));
         for (panel, input) in self.factors.iter_mut().zip([first].into_iter().chain(second)) {
             panel.load(rows.clone(), staging, |row, to| input.read(side, row, to));
@@ -65,14 +65,7 @@ impl<S: Simd, const N: usize> Sums<S, N> for Gradient<S, N> {
                 self.upstream.delta.lanes_mut()[lane] = delta;
             }
         }
-        for (panel, result) in self.gradients.iter_mut().zip(head.results) {
-            if head.accumulates {
-                // SAFETY: passed on to the caller.
-                panel.load(rows.clone(), staging, |row, to| unsafe { result.read(side, row, to) });
-            } else {
-                panel.clear();
-            }
-        }
+        self.gradients.iter_mut().for_each(Panel::clear);
     }
 
     #[inline(always)]
@@ -105,8 +98,12 @@ impl<S: Simd, const N: usize> Sums<S, N> for Gradient<S, N> {
         let side = self.side;
         for (panel, result) in self.gradients.iter_mut().zip(head.results) {
             // SAFETY: passed on to the caller.
-            panel
-                .store(rows.clone(), staging, |row, from| unsafe { result.write(side, row, from) });
+            panel.store(rows.clone(), staging, |row, from| unsafe {
+                match head.accumulates {
+                    true => result.add(side, row, 1.0, from),
+                    false => result.write(side, row, from),
+                }
+            });
         }
     }
 }

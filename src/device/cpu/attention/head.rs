@@ -5,6 +5,7 @@ use std::ops::Range;
 use super::product::Matrix;
 use crate::device::cpu::memory::Words;
 use crate::device::cpu::narrow::Narrow;
+use crate::device::cpu::unbiased;
 use crate::graph::DType;
 use crate::graph::composite::attention::{Attention, Pass};
 use crate::graph::kernel::{Kernel, Launch};
@@ -114,6 +115,20 @@ impl Operand<'_> {
                 None => memory.slice_mut(first as usize, words.len()).copy_from_slice(words),
             }
         }
+    }
+
+    /// Multiplies a row of `f32` by `share`, and adds to it.
+    ///
+    /// # Safety
+    /// Nothing else may touch the row meanwhile.
+    #[inline]
+    pub unsafe fn add(&self, side: Side, row: usize, share: f32, terms: &[f32]) {
+        let first = self.addresses.of(side, row) as usize;
+        // SAFETY: passed on to the caller.
+        let words = unsafe { self.memory.slice_mut(first, terms.len()) };
+        let sums: &mut [f32] = bytemuck::cast_slice_mut(words);
+        sums.iter_mut().for_each(|sum| *sum *= share);
+        unbiased::add_each(sums, terms, 0);
     }
 }
 

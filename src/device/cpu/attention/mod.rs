@@ -40,8 +40,9 @@ use crate::graph::composite::Native;
 use crate::graph::composite::attention::{Attention, Pass};
 use crate::graph::kernel::{Kernel, Launch};
 
-/// At this width a thread needs 1.4 MiB, about as much as for a product.
-pub(super) const NATIVE: Native = Native { widest_row: 1024, most_terms: usize::MAX };
+/// At this width a thread needs 1.4 MiB, about as much as for a product. A launch keeps one running
+/// sum of its blocks, so it has few enough for their rounding not to show.
+pub(super) const NATIVE: Native = Native { widest_row: 1024, most_terms: 1 << 17 };
 
 /// The most elements in a task's rows of both widths. Its panels then stay in the second-level cache.
 const TASK_ELEMENTS: usize = 1 << 15;

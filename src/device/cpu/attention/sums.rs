@@ -12,13 +12,13 @@ use super::vector::Vector;
 pub(super) trait Sums<S: Simd, const N: usize> {
     fn new(simd: S, head: &Head) -> Self;
 
-    /// # Safety
-    /// Nothing else may touch the results of these rows meanwhile.
-    unsafe fn start(&mut self, head: &Head, rows: Range<usize>, staging: &mut [f32]);
+    fn start(&mut self, head: &Head, rows: Range<usize>, staging: &mut [f32]);
 
     /// Adds a tile's terms. Each `scratch` has a vector for each of its rows.
     fn add(&mut self, tile: &Tile<S>, scratch: [&mut [Vector<S, N>]; 3]);
 
+    /// Stores the results, or merges them with those of earlier launches.
+    ///
     /// # Safety
     /// Nothing else may touch the results of these rows meanwhile.
     unsafe fn finish(&mut self, head: &Head, rows: Range<usize>, staging: &mut [f32]);

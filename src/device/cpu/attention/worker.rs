@@ -51,8 +51,7 @@ impl<S: Simd, const N: usize, P: Sums<S, N>> Worker<S, N, P> {
         let panels = &mut self.panels[..count];
         for ((sums, lanes), rows) in panels.iter_mut().zip(pieces(rows.clone(), Self::LANES)) {
             lanes.load(head, ours, rows.clone(), Self::LANES);
-            // SAFETY: passed on to the caller.
-            unsafe { sums.start(head, rows, &mut self.staging) };
+            sums.start(head, rows, &mut self.staging);
         }
 
         let bounds = Bounds::new(head, ours, rows.clone());

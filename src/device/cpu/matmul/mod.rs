@@ -6,6 +6,7 @@
 
 mod axes;
 mod block;
+mod subtotals;
 
 use std::cell::Cell;
 use std::ops::Range;
@@ -13,6 +14,7 @@ use std::ops::Range;
 use axes::{A, Axes, B, C};
 use block::{Block, Strided};
 use rayon::prelude::*;
+use subtotals::Subtotals;
 
 use super::loops::WORK_PER_TASK;
 use super::memory::Words;
@@ -25,6 +27,9 @@ const STEPS: [usize; 2] = [12, 64];
 
 /// The most rows, columns and depth of blocks that are copied. A thread needs 1.3 MiB for them.
 const BLOCK: [usize; 3] = [512, 256, 256];
+
+/// The most additions that `gemm` may make to one sum. A result that needs more takes [`Subtotals`].
+const MOST_ADDITIONS: usize = 2048;
 
 /// # Safety
 /// The launch must have passed the verifier, and nothing else may use its bindings meanwhile.
@@ -61,6 +66,8 @@ struct Product<'a> {
     columns: Axes,
     depth: Axes,
     accumulates: bool,
+    /// See [`Launch::parts`].
+    parts: usize,
 }
 
 impl<'a> Product<'a> {
@@ -72,7 +79,8 @@ impl<'a> Product<'a> {
             dtype: kernel.operands[operand].narrow.unwrap_or(DType::F32),
         });
         let [batch, rows, columns, depth] = Axes::by_role(launch);
-        Self { matrices, batch, rows, columns, depth, accumulates: launch.accumulate }
+        let (accumulates, parts) = (launch.accumulate, launch.parts);
+        Self { matrices, batch, rows, columns, depth, accumulates, parts }
     }
 
     /// The axes down and across each matrix.
@@ -87,7 +95,20 @@ impl<'a> Product<'a> {
             matrix.dtype == DType::F32
                 && sides.iter().all(|side| side.step(matrix.operand).is_some())
         });
-        if is_direct { [&self.rows, &self.columns, &self.depth].map(Axes::len) } else { BLOCK }
+        let lens = [&self.rows, &self.columns, &self.depth].map(Axes::len);
+        match (is_direct, self.stretch(false)) {
+            (true, None) => lens,
+            (true, Some(_)) => [BLOCK[0], BLOCK[1], lens[2]],
+            (false, _) => BLOCK,
+        }
+    }
+
+    /// The depth of each subtotal, if the results need them. `gemm` adds a block of terms to a result
+    /// at a time, but to a lone row or column it adds each on its own.
+    fn stretch(&self, is_vector: bool) -> Option<usize> {
+        let block = if is_vector { 1 } else { BLOCK[2] };
+        let additions = self.depth.len().div_ceil(block).saturating_mul(self.parts);
+        (additions > MOST_ADDITIONS).then_some(MOST_ADDITIONS * block)
     }
 
     /// The rows and columns of a task with which the last thread should finish first.
@@ -126,6 +147,9 @@ impl<'a> Product<'a> {
         // contiguous one. Over a long depth, it pays to make that the smaller factor.
         let is_turned = depth > 8 * slab && self.depth.run(A).1 == 1 && self.depth.run(B).1 == 1;
         let contiguous = is_turned.then_some(usize::from(columns.len() <= rows.len()));
+        let across = usize::from(columns.len() > 1 && self.columns.run(C).1 == 1);
+        let stretch = self.stretch(rows.len() == 1 || columns.len() == 1);
+        let contiguous = contiguous.or(stretch.map(|_| across));
         // SAFETY: the blocks lie inside their matrices, and the rest is passed on to the caller.
         unsafe {
             let result = sums.open(
@@ -135,12 +159,23 @@ impl<'a> Product<'a> {
                 self.accumulates,
                 contiguous,
             );
-            for start in (0..depth).step_by(slab) {
-                let depths = start..depth.min(start + slab);
-                let a = left.open(a, sides[A], [rows.clone(), depths.clone()], true, None);
-                let b = right.open(b, sides[B], [depths.clone(), columns.clone()], true, None);
-                let sizes = [rows.len(), columns.len(), depths.len()];
-                gemm(sizes, [result, a, b], self.accumulates || start > 0);
+            let mut multiply = |to: Strided, stretch: Range<usize>, accumulates: bool| {
+                for start in stretch.clone().step_by(slab) {
+                    let depths = start..stretch.end.min(start + slab);
+                    let a = left.open(a, sides[A], [rows.clone(), depths.clone()], true, None);
+                    let b = right.open(b, sides[B], [depths.clone(), columns.clone()], true, None);
+                    let sizes = [rows.len(), columns.len(), depths.len()];
+                    gemm(sizes, [to, a, b], accumulates || start > stretch.start);
+                }
+            };
+            if let Some((along, stretch)) = contiguous.zip(stretch) {
+                let mut subtotals = Subtotals::new([rows.len(), columns.len()], along);
+                for start in (0..depth).step_by(stretch) {
+                    multiply(subtotals.matrix(), start..depth.min(start + stretch), false);
+                    subtotals.hand_over(result, self.accumulates || start > 0);
+                }
+            } else {
+                multiply(result, 0..depth, self.accumulates);
             }
             sums.write_back(c);
         }

@@ -1,6 +1,7 @@
 //! Products through cuBLASLt, which is loaded at run time and works in the plan's memory.
 
 mod problem;
+mod stretches;
 
 use std::collections::hash_map::Entry;
 use std::ffi::c_void;
@@ -13,6 +14,8 @@ use cudarc::cublaslt::sys::{
 };
 use problem::{Matrix, Problem};
 use rustc_hash::FxHashMap;
+use stretches::MOST_PARTS;
+pub(super) use stretches::stretches;
 
 use super::driver::Context;
 use super::loading::missing;
@@ -81,7 +84,7 @@ impl Blas {
         Ok(Self { context: context.clone(), handle, tf32, prepared: FxHashMap::default() })
     }
 
-    /// Starts a product, or returns `false` if the library cannot do it.
+    /// Starts a product, or returns `false` if the library cannot do it well.
     ///
     /// # Safety
     /// The launch must have passed the verifier, with `bindings` and `workspace` as its addresses.
@@ -92,7 +95,9 @@ impl Blas {
         bindings: &[u64],
         workspace: u64,
     ) -> Result<bool> {
-        let Some((problem, calls)) = Problem::of(kernel, launch, bindings) else {
+        let Some((problem, calls)) =
+            Problem::of(kernel, launch, bindings).filter(|_| launch.parts <= MOST_PARTS)
+        else {
             return Ok(false);
         };
         self.context.call("multiply", || Ok(()))?;
