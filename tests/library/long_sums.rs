@@ -156,6 +156,21 @@ fn attention_over_many_keys() {
 }
 
 #[test]
+fn stretches_of_keys_merge_under_a_rising_and_a_falling_maximum() {
+    for device in plain_devices() {
+        let len = if device.kind() == DeviceKind::Cpu { 140_000 } else { 9000 };
+        let score = move |at: usize| 3.0 * (3.0 * at as f32 / len as f32).sin();
+        let value = move |at: usize| at as f32 / len as f32;
+        let keys = Tensor::from_fn(&device, [1, len, 1], score);
+        let values = Tensor::from_fn(&device, [1, len, 1], value);
+        let output = floats(&device, &[1.0], [1, 1, 1]).attention(&keys, &values, Attention::new());
+        let weight = |at: usize| f64::from(score(at)).exp();
+        let weighted: f64 = (0..len).map(|at| weight(at) * f64::from(value(at))).sum();
+        assert_all_near(&output, weighted / (0..len).map(weight).sum::<f64>());
+    }
+}
+
+#[test]
 fn attention_from_many_queries() {
     for device in plain_devices() {
         let len = tiled_terms(&device);
