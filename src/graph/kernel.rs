@@ -24,8 +24,8 @@ pub(crate) enum KernelKind {
     Map,
     /// Combines the body's values along the serial axes.
     Reduce(ReduceOp),
-    /// Adds the body's values to the result at [`Body::displacement`], one after another along the
-    /// serial axes, so that duplicates are summed in a fixed order.
+    /// Combines the body's values into the result at [`Body::displacement`], one after another along
+    /// the serial axes, so that duplicates meet in a fixed order.
     Scatter,
     /// Multiplies accesses 1 and 2. The axes are `[batch.., m, n, k]`, unless the device
     /// [folds axes](super::Products::folds_axes). Only an [epilogue](Launch::with_epilogue) has a body.
@@ -77,6 +77,8 @@ pub(crate) struct Body {
     pub value: Register,
     /// For a scatter, how far from the result access's address the value goes.
     pub displacement: Option<Register>,
+    /// For a scatter, how the value combines with what is there.
+    pub reduce: ReduceOp,
 }
 
 impl Body {
@@ -236,6 +238,9 @@ pub(crate) struct Launch {
     pub scalars: Vec<Scalar>,
     /// Whether to combine with what the result holds, rather than replace it.
     pub accumulate: bool,
+    /// For a product, about how many launches add to each result. A library's own additions round
+    /// with a bias, which shows after a few thousand.
+    pub parts: usize,
     /// Arithmetic operations, counted against [`Limits::work`](super::Limits::work).
     pub work: u64,
     /// For a product, memory that it may use as it likes.

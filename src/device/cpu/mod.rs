@@ -9,6 +9,7 @@ mod cache_line;
 mod custom;
 mod evaluator;
 mod expression;
+mod integer;
 mod loops;
 mod math;
 mod matmul;
@@ -19,6 +20,7 @@ mod pace;
 mod prefetch;
 mod strided;
 mod totals;
+mod unbiased;
 
 use std::sync::Arc;
 use std::time::Instant;

@@ -18,6 +18,9 @@ const MAX_TERMS: usize = 1 << 20;
 /// The fewest terms that one copy of a scatter's result is worth.
 const TERMS_PER_SCATTER: usize = 256;
 
+/// About the most elements of a transient value that are in memory at once.
+const MOST_TRANSIENT: usize = 1 << 22;
+
 pub(super) fn stage(program: &mut Program, costs: &Costs) {
     for mut operation in std::mem::take(&mut program.operations) {
         while let KernelKind::Reduce(reduce) = operation.kind {
@@ -40,7 +43,7 @@ pub(super) fn stage(program: &mut Program, costs: &Costs) {
     }
 }
 
-/// Gives a long scatter with few rows a few copies of its result to add to, and returns their sum.
+/// Gives a long scatter with few rows a few copies of its result to write to, and returns their merge.
 fn split_off_scatters(
     program: &mut Program,
     first: &mut Operation,
@@ -49,8 +52,10 @@ fn split_off_scatters(
     let result = program.values[first.result()].clone();
     let (rows, terms) = first.extents.split_at(first.parallel);
     let [rows, terms] = [rows, terms].map(|axes| axes.iter().product::<usize>());
-    // The copies stay small beside what the scatter reads.
-    let room = first.inputs().map(|input| program.values[input].len()).max()? / 4;
+    // The copies stay small beside what the scatter reads, of which a transient input is never whole.
+    let held =
+        |value: &Value| if value.transient { value.len().min(MOST_TRANSIENT) } else { value.len() };
+    let room = first.inputs().map(|input| held(&program.values[input])).max()? / 4;
     let (axis, len) = (first.parallel, result.len());
     let parts = (costs.parallel_rows / rows)
         .min(terms / TERMS_PER_SCATTER)
@@ -59,7 +64,8 @@ fn split_off_scatters(
     if parts < 2 {
         return None;
     }
-    divide_axis(first, axis, parts, 0);
+    let reduce = first.body.reduce;
+    divide_axis(first, axis, parts, reduce.identity(result.dtype));
     first.parallel += 1;
     let (parts, dtype, whole) = (first.extents[axis], result.dtype, first.result());
     let partial = add_partial(program, whole, vec![parts, len]);
@@ -67,7 +73,7 @@ fn split_off_scatters(
     first.accesses[RESULT].strides[axis] = len as i64;
     let accesses =
         vec![Access::plain(whole, vec![1, 0]), Access::plain(partial, vec![1, len as i64])];
-    Some(merge(first, ReduceOp::Sum, dtype, vec![len, parts], 1, accesses))
+    Some(merge(first, reduce, dtype, vec![len, parts], 1, accesses))
 }
 
 fn add_partial(program: &mut Program, result: ValueId, shape: Vec<usize>) -> ValueId {
