@@ -73,13 +73,11 @@ pub use runtime::{
     Counters, Device, DeviceBuilder, Effect, Growth, LeakWatch, Line, LiveValue, Memory, Peak,
     Plan, Recording, Snapshot, scope,
 };
-pub use tensor::loops::*;
-pub use tensor::scatter::*;
-pub use tensor::spatial::*;
 pub use tensor::{
-    Attention, Axes, Conv, CrossEntropy, IndexPut, Integer, Lookup, Operand, Outputs, Param,
-    PerAxis, Pool, Reduction, Sort, Span, Step, Tensor, TopK, autocast, checkpoint, grad,
-    invertible,
+    Attention, Axes, Conv, ConvTranspose, CrossEntropy, Ctc, GridMode, GridPadding, GridSample,
+    IndexPut, Integer, Interpolate, InterpolateMode, Lookup, Operand, Outputs, PadMode, Param,
+    PerAxis, Pool, Recurrence, Reduction, Scan, ScatterReduce, Sort, Span, Step, Tensor, TopK,
+    Unfold, autocast, checkpoint, grad, invertible, scan,
 };
 pub use trace::Role;
 

@@ -51,6 +51,6 @@ pub use lora::{Lora, LoraConfig};
 pub use module::{Mode, Module, Visitor};
 pub(crate) use module::{Part, parts};
 pub use norms::{GroupNorm, LayerNorm, RmsNorm};
-pub use recurrent::*;
+pub use recurrent::{Gru, Lstm, RecurrentConfig};
 pub use reversible::Reversible;
-pub use spatial::*;
+pub use spatial::{ConvTranspose1d, ConvTranspose2d, ConvTranspose3d, TransposedConvolution};

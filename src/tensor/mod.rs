@@ -22,13 +22,17 @@ pub use composites::attention::Attention;
 pub use composites::conv::Conv;
 pub use composites::loss::{CrossEntropy, Reduction};
 pub use control::checkpoint;
+pub use loops::{Ctc, Recurrence, Scan, scan};
 pub use ops::index::Lookup;
 pub use ops::pool::Pool;
-pub(crate) use ops::scatter;
+pub use ops::scatter::ScatterReduce;
 pub use ops::sort::{Sort, TopK};
 pub use ops::subscript::IndexPut;
 pub use outputs::Outputs;
 pub use precision::autocast;
+pub use spatial::{
+    ConvTranspose, GridMode, GridPadding, GridSample, Interpolate, InterpolateMode, PadMode, Unfold,
+};
 pub use training::param::Param;
 pub use training::step::Step;
 

@@ -18,6 +18,10 @@ const _: () = {
 
     cloned::<(Device, DeviceBuilder, DeviceKind, Offload, Limits, Bytes, Error, ErrorKind)>();
     cloned::<(Tensor, Param, Step, DType, Hint, Attention, Conv, Pool, CrossEntropy, Reduction)>();
+    cloned::<(ConvTranspose, GridMode, GridPadding, GridSample, Interpolate, InterpolateMode)>();
+    cloned::<(PadMode, Unfold, Sort, TopK, IndexPut, Lookup, ScatterReduce, Scan, Recurrence, Ctc)>(
+    );
+    cloned::<(nn::ConvTranspose2d, nn::Lstm, nn::Gru, nn::RecurrentConfig)>();
     cloned::<(Plan, Line, Effect, Memory, Peak, Counters, Snapshot, LiveValue, Growth, Role)>();
     cloned::<(Linear, Embedding, Conv2d, nn::Dropout, nn::MultiheadAttention, nn::Mode)>();
     cloned::<(BatchNorm, nn::GroupNorm, nn::LayerNorm, nn::RmsNorm, nn::Reversible<Linear>)>();

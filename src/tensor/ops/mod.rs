@@ -17,7 +17,7 @@ pub(super) mod random;
 pub(super) mod reduce;
 pub(super) mod repeat;
 pub(super) mod scan;
-pub(crate) mod scatter;
+pub(super) mod scatter;
 pub(super) mod sort;
 pub(super) mod subscript;
 pub(super) mod view;

@@ -4,7 +4,7 @@
 //! writer, so no two threads ever write to it.
 
 use crate::graph::shape::with_axis;
-use crate::graph::{DType, Derivative, Hint, Op};
+use crate::graph::{DType, Derivative, Op, ReduceOp};
 use crate::tensor::{Operand, Tensor};
 
 impl Tensor {
@@ -88,22 +88,11 @@ impl Tensor {
     }
 }
 
-/// For each of `length` places along `axis`, the last position at which `index` names it, or -1.
-///
-/// It is a binary search: a sum tells each place whether it has a writer beyond its best so far.
+/// For each of `length` places along `axis`, the last position at which `index` names it, or else
+/// a negative number.
 #[track_caller]
 fn last_writers(axis: usize, index: &Tensor, length: usize) -> Tensor {
-    let (shape, positions) = (with_axis(index.shape(), axis, length), index.positions_along(axis));
-    let mut writers = Tensor::full(index.device(), &shape, -1);
-    for bit in (0..usize::BITS - index.shape()[axis].leading_zeros()).rev() {
-        let tried = &writers + (1 << bit);
-        let reaches = positions.ge(tried.gather_aligned(axis, index, false));
-        let is_reached = reaches.scatter_aligned(axis, index, &shape, true).cast(DType::Bool);
-        writers = is_reached.where_cond(tried, writers);
-        if bit > 0 {
-            // Otherwise each round would gather from all those before it.
-            writers = writers.hint(Hint::Store);
-        }
-    }
-    writers
+    let positions = index.positions_along(axis).broadcast_to(index.shape());
+    let op = Op::Scatter { axis, checked: true, reduce: ReduceOp::Max };
+    index.derive(op, &[index, &positions], &with_axis(index.shape(), axis, length), DType::I32)
 }
