@@ -2,7 +2,7 @@
 
 use tightrope::{
     Attention, Conv, ConvTranspose, Device, GridMode, GridSample, Interpolate, InterpolateMode,
-    PadMode, Pool, Tensor,
+    PadMode, Pool, Recurrence, Scan, Tensor, scan,
 };
 
 pub struct Random(pub u64);
@@ -69,6 +69,9 @@ impl<'a> Program<'a> {
                 program.values.push(y);
             }
         }
+        if let [input] = &program.values[..] {
+            program.values.push(input.tanh());
+        }
         program
     }
 
@@ -120,7 +123,7 @@ impl<'a> Program<'a> {
             .collect();
         let mut resized = shape.to_vec();
         resized[axis as usize] = 1 + self.random.below(7);
-        match self.random.below(if self.smooth { 38 } else { 45 }) {
+        match self.random.below(if self.smooth { 41 } else { 48 }) {
             0 => x.tanh(),
             1 => (x * 2.0).sin(),
             2 => x + self.partner(shape),
@@ -228,13 +231,28 @@ impl<'a> Program<'a> {
                 let offsets = self.indices(&[3], rows.size(0) + 1).sort(0).0;
                 rows.grouped_mm(self.input(&[3, depth, 4]), &offsets) / (depth as f64).sqrt()
             }
-            38 => x.max(axes),
-            39 => x.maximum(self.partner(shape)),
-            40 => x.max_pool1d(Pool::new(2).padding(1)),
-            41 => x.relu(),
-            42 => x.adaptive_max_pool1d(1 + self.random.below(9)),
-            43 => x.topk(1 + self.random.below(length), axis).0,
-            44 => x.sort(axis).0 + x.cummax(axis).0,
+            38 if length <= 24 => {
+                let mut parts = self.random.shuffled(x.unbind(axis));
+                parts[0] = parts[length / 2].sin();
+                Tensor::stack(&parts, axis)
+            }
+            39 if length <= 24 => {
+                let options = Scan::new().axis(axis).reverse(self.random.below(2) == 0);
+                let step = |state: Tensor, x: Tensor| ((&state * 0.5 + x).tanh(), state);
+                scan(x.select(axis, 0).cos(), x.clone(), options, step).1
+            }
+            40 if x.rank() > 1 && x.size(-2) <= 12 => {
+                let [ih, hh] = [x.size(-1), 3].map(|n| self.input(&[9, n]) / (n as f64).sqrt());
+                let state = Tensor::zeros(self.device, [&shape[..x.rank() - 2], &[3]].concat());
+                x.gru(ih, hh, &state, Recurrence::new()).0
+            }
+            41 => x.max(axes),
+            42 => x.maximum(self.partner(shape)),
+            43 => x.max_pool1d(Pool::new(2).padding(1)),
+            44 => x.relu(),
+            45 => x.adaptive_max_pool1d(1 + self.random.below(9)),
+            46 => x.topk(1 + self.random.below(length), axis).0,
+            47 => x.sort(axis).0 + x.cummax(axis).0,
             _ => x.layer_norm(axes, 0.5),
         }
     }

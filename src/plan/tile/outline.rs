@@ -9,7 +9,7 @@ use super::classes::{Class, classify};
 use super::pattern::{Cell, Effect, Operand, Pattern};
 use super::{bisect, call, nest, strip};
 use crate::graph::kernel::{Bounds, KernelKind};
-use crate::graph::{DType, Few, Profile, TierCosts};
+use crate::graph::{Few, Profile, TierCosts};
 use crate::plan::lower::{Access, Operation, Program, Value};
 
 /// The most elements in a piece of a transient value.
