@@ -171,15 +171,12 @@ fn a_long_scatter_with_few_rows_combines_its_copies_in_its_own_way() {
 }
 
 #[test]
-fn a_sum_does_not_merge_with_a_scatter_of_maxima() {
+fn a_sum_does_not_merge_with_a_scatter_of_products() {
     let device = Device::cpu();
     let index = integers(&device, &[0; 4], [2, 2]);
     let source = floats(&device, &[1.0, 4.0, 3.0, 2.0], [2, 2]);
-    let base = Tensor::zeros(&device, [1, 2]);
-    assert_eq!(
-        values(&base.scatter_reduce(0, &index, &source, ScatterReduce::max()).sum(..)),
-        [7.0]
-    );
+    let y = Tensor::ones(&device, [1, 2]).scatter_reduce(0, &index, &source, ScatterReduce::prod());
+    assert_eq!(values(&y.sum(..)), [11.0]);
 }
 
 #[test]
