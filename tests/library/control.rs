@@ -65,7 +65,8 @@ fn a_kept_value_is_not_recomputed_even_if_the_step_then_does_not_fit() {
             Tensor::from_fn(&device, [16, 16], |_| 1.0),
         );
         let y = hint.scope(|| (0..24).fold(x, |x, _| w.matmul(x).tanh()));
-        device.plan(&grad(&y.sum(..), [&w]).unwrap())
+        // The square couples the columns, which could otherwise go a few at a time.
+        device.plan(&grad(&y.sum(..).square(), [&w]).unwrap())
     };
     assert!(plan(Hint::Store).unwrap().recomputed_flops() > 0);
     assert_eq!(plan(Hint::Keep).unwrap_err().kind(), ErrorKind::OverBudget);

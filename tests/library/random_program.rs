@@ -2,7 +2,7 @@
 
 use tightrope::{
     Attention, Conv, ConvTranspose, Device, GridMode, GridSample, Interpolate, InterpolateMode,
-    PadMode, Pool, Recurrence, Scan, Tensor, scan,
+    PadMode, Pool, Recurrence, Scan, ScatterReduce, Tensor, scan,
 };
 
 pub struct Random(pub u64);
@@ -123,7 +123,7 @@ impl<'a> Program<'a> {
             .collect();
         let mut resized = shape.to_vec();
         resized[axis as usize] = 1 + self.random.below(7);
-        match self.random.below(if self.smooth { 41 } else { 48 }) {
+        match self.random.below(if self.smooth { 43 } else { 51 }) {
             0 => x.tanh(),
             1 => (x * 2.0).sin(),
             2 => x + self.partner(shape),
@@ -246,13 +246,29 @@ impl<'a> Program<'a> {
                 let state = Tensor::zeros(self.device, [&shape[..x.rank() - 2], &[3]].concat());
                 x.gru(ih, hh, &state, Recurrence::new()).0
             }
-            41 => x.max(axes),
-            42 => x.maximum(self.partner(shape)),
-            43 => x.max_pool1d(Pool::new(2).padding(1)),
-            44 => x.relu(),
-            45 => x.adaptive_max_pool1d(1 + self.random.below(9)),
-            46 => x.topk(1 + self.random.below(length), axis).0,
-            47 => x.sort(axis).0 + x.cummax(axis).0,
+            41 => {
+                let how = self.random.pick(&[ScatterReduce::mean(), ScatterReduce::prod()]);
+                let how = how.include_self(self.random.below(2) == 0);
+                let index = self.indices(shape, resized[axis as usize]);
+                self.partner(&resized).expand(&resized).scatter_reduce(axis, &index, &x.cos(), how)
+            }
+            42 => {
+                let words = self.indices(&resized, 1 << 20);
+                let mixed = ((&words << 13) ^ words.floor_divide(-7)).wrapping_pow(3) >> 2;
+                x.gather(axis, &mixed.remainder(length as i32))
+            }
+            43 => x.max(axes),
+            44 => x.maximum(self.partner(shape)),
+            45 => x.max_pool1d(Pool::new(2).padding(1)),
+            46 => x.relu(),
+            47 => x.adaptive_max_pool1d(1 + self.random.below(9)),
+            48 => x.topk(1 + self.random.below(length), axis).0,
+            49 => x.sort(axis).0 + x.cummax(axis).0,
+            50 => {
+                let how = self.random.pick(&[ScatterReduce::max(), ScatterReduce::min()]);
+                let index = self.indices(shape, resized[axis as usize]);
+                self.input(&resized).scatter_reduce(axis, &index, x, how)
+            }
             _ => x.layer_norm(axes, 0.5),
         }
     }

@@ -27,6 +27,10 @@ impl<'a> Effort<'a> {
         }
     }
 
+    pub fn spent(&self) -> u64 {
+        self.spent.get()
+    }
+
     pub fn is_exhausted(&self) -> bool {
         self.spent.get() > self.allowance
     }

@@ -30,9 +30,6 @@ use super::tile::{couplings, strip};
 use crate::Result;
 use crate::graph::Profile;
 
-/// The shares of the room, in quarters, that are tried for values that stay between steps.
-const RESIDENT_QUARTERS: [u64; 3] = [0, 2, 3];
-
 /// How many axes strips are tried along.
 const STRIP_AXES: usize = 2;
 
@@ -60,40 +57,41 @@ pub(super) fn fit(
         by_rows: Search::new(by_rows, profile, observer),
         by_columns: None,
         by_strips: None,
-        unstaged: variants.unstaged,
+        variants,
+        spent: 0,
         profile,
         observer,
     };
     let tier = profile.tier.map(|costs| Tier { costs, bytes: profile.tier_bytes });
-    let (mut goal, effort) = (Goal { room, tier, best: None }, Effort::new(observer));
     if !profile.optimize {
         let resident = fitter.by_rows.program.clone();
-        return fitter.by_rows.unlimited(&resident, tier, &effort);
+        return fitter.by_rows.unlimited(&resident, tier, &Effort::new(observer));
     }
-    fitter.try_resident(&mut goal, &effort)?;
-    if tier.is_some() && !goal.is_met() {
-        fitter.by_columns =
-            (variants.by_columns)().map(|program| Search::new(program, profile, observer));
-        fitter.try_streaming(&mut goal, &effort)?;
-    }
-    goal.best.map_or_else(|| fitter.smallest(room, tier), Ok)
+    fitter.fastest(room, tier)?.map_or_else(|| fitter.smallest(room, tier), Ok)
 }
 
 struct Fitter<'a> {
     by_rows: Search<'a>,
-    by_columns: Option<Search<'a>>,
-    /// They are made when they are first needed.
+    /// These two are made when they are first needed.
+    by_columns: Option<Option<Search<'a>>>,
     by_strips: Option<Vec<Search<'a>>>,
-    unstaged: &'a dyn Fn(&Program) -> Option<Program>,
+    variants: Variants<'a>,
+    /// The effort of the searches for speed.
+    spent: u64,
     profile: &'a Profile,
     observer: &'a dyn Observer,
 }
 
 impl<'a> Fitter<'a> {
+    fn by_columns(&mut self) -> Option<&mut Search<'a>> {
+        let search = |program| Search::new(program, self.profile, self.observer);
+        self.by_columns.get_or_insert_with(|| (self.variants.by_columns)().map(search)).as_mut()
+    }
+
     fn by_strips(&mut self) -> &mut [Search<'a>] {
         let (program, profile, observer) = (&self.by_rows.program, self.profile, self.observer);
         self.by_strips.get_or_insert_with(|| {
-            let unstaged = (self.unstaged)(program);
+            let unstaged = (self.variants.unstaged)(program);
             let program = unstaged.as_ref().unwrap_or(program);
             let programs = (0..STRIP_AXES).map_while(|choice| strip(program, choice, profile));
             let programs = programs.inspect(|program| observer.after("strip", program));
@@ -102,43 +100,36 @@ impl<'a> Fitter<'a> {
         })
     }
 
-    fn try_resident(&mut self, goal: &mut Goal, effort: &Effort) -> Result<()> {
-        let program = self.by_rows.program.clone();
-        self.by_rows.improve(&program, goal, effort)?;
-        if goal.is_pressed() && resident_bytes(&program, &self.profile.limits) < goal.room {
-            let effort = Effort::new(self.observer);
-            for search in self.by_strips() {
-                if goal.is_pressed() && !effort.is_exhausted() {
-                    search.improve(&search.program.clone(), goal, &effort)?;
-                }
-            }
-        }
-        Ok(())
-    }
-
-    fn try_streaming(&mut self, goal: &mut Goal, effort: &Effort) -> Result<()> {
-        let (limits, room) = (&self.profile.limits, goal.room);
-        for search in self.by_columns.iter_mut().chain([&mut self.by_rows]) {
-            let mut tried = vec![resident_bytes(&search.program, limits)];
-            for quarters in RESIDENT_QUARTERS {
-                let share = (room / 4 * quarters).max(room / 64);
-                let streaming = Rc::new(keep_resident(&search.program, limits, share));
-                let resident = resident_bytes(&streaming, limits);
-                if !tried.contains(&resident) {
-                    tried.push(resident);
-                    search.improve(&streaming, goal, effort)?;
-                }
-            }
-        }
-        Ok(())
-    }
-
     fn fastest(&mut self, room: u64, tier: Option<Tier>) -> Result<Option<Layout>> {
-        let (mut goal, effort) = (Goal { room, tier, best: None }, Effort::new(self.observer));
-        self.try_resident(&mut goal, &effort)?;
-        if tier.is_some() {
-            self.try_streaming(&mut goal, &effort)?;
+        let (mut goal, resident) = (Goal { room, tier, best: None }, self.by_rows.program.clone());
+        let [effort, for_strips] = [(); 2].map(|()| Effort::new(self.observer));
+        self.by_rows.improve(&resident, &mut goal, &effort)?;
+        if goal.is_pressed() && resident_bytes(&resident, &self.profile.limits) < room {
+            for search in self.by_strips() {
+                if goal.is_pressed() && !for_strips.is_exhausted() {
+                    search.improve(&search.program.clone(), &mut goal, &for_strips)?;
+                }
+            }
         }
+        if tier.is_some() && !goal.is_met() {
+            if let Some(search) = self.by_columns() {
+                search.improve_by_streaming(&mut goal, &effort)?;
+            }
+            self.by_rows.improve_by_streaming(&mut goal, &effort)?;
+            // Each strip fetches the streamed values again, so this comes last.
+            if goal.best.is_none()
+                && goal.admits(streamed_bytes(&keep_resident(
+                    &resident,
+                    &self.profile.limits,
+                    room,
+                )))
+            {
+                for search in self.by_strips() {
+                    search.improve_by_streaming(&mut goal, &for_strips)?;
+                }
+            }
+        }
+        self.spent += effort.spent() + for_strips.spent();
         Ok(goal.best)
     }
 
@@ -155,7 +146,9 @@ impl<'a> Fitter<'a> {
         }
         let mut layout = streaming.map_or_else(|| self.smallest_with(None), Ok)?;
         // The search for speed tries what that for size does not, so it has the last word.
-        while let Some(smaller) = self.fastest(layout.bytes(limits) / 6 * REFUSED_SIXTHS, tier)?
+        self.spent = 0;
+        while self.spent <= self.observer.allowance()
+            && let Some(smaller) = self.fastest(layout.bytes(limits) / 6 * REFUSED_SIXTHS, tier)?
             && smaller.bytes(limits) < layout.bytes(limits)
         {
             layout = smaller;

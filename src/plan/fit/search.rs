@@ -7,12 +7,15 @@ use super::effort::Effort;
 use super::evict::Stop;
 use super::ladder::{Ladder, coarsest};
 use super::layout::Layout;
-use super::residency::{resident_bytes, streamed_bytes};
+use super::residency::{keep_resident, resident_bytes, streamed_bytes};
 use crate::Result;
 use crate::graph::{Profile, WORD};
 use crate::plan::Observer;
 use crate::plan::lower::{Dependencies, Program};
 use crate::plan::tile::{Liveness, Outline, Schedule, Tiler, Tiling, order};
+
+/// The shares of the room, in quarters, that are tried for values that stay between steps.
+const RESIDENT_QUARTERS: [u64; 3] = [0, 2, 3];
 
 /// With room to spare, more tiles than this for each operation tell of transient values whose pieces
 /// lie across their users' work, as one large image's channels do.
@@ -51,7 +54,7 @@ impl Goal {
         self.best.as_ref().is_none_or(|best| layout.seconds < best.seconds)
     }
 
-    fn admits(&self, tier_bytes: u64) -> bool {
+    pub fn admits(&self, tier_bytes: u64) -> bool {
         tier_bytes <= self.tier.map_or(0, |tier| tier.bytes)
     }
 }
@@ -164,6 +167,22 @@ impl<'a> Search<'a> {
         }
         if let Some(candidate) = winner {
             goal.best = goal.best.take().map(|best| candidate.trim(best));
+        }
+        Ok(())
+    }
+
+    /// The same, with some of what outlives the step in the tier.
+    pub fn improve_by_streaming(&mut self, goal: &mut Goal, effort: &Effort) -> Result<()> {
+        let (limits, room) = (&self.profile.limits, goal.room);
+        let mut tried = vec![resident_bytes(&self.program, limits)];
+        for quarters in RESIDENT_QUARTERS {
+            let share = (room / 4 * quarters).max(room / 64);
+            let streaming = Rc::new(keep_resident(&self.program, limits, share));
+            let resident = resident_bytes(&streaming, limits);
+            if !tried.contains(&resident) {
+                tried.push(resident);
+                self.improve(&streaming, goal, effort)?;
+            }
         }
         Ok(())
     }

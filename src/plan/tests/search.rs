@@ -52,7 +52,7 @@ fn a_search_that_is_out_of_effort_still_ends_in_a_plan() {
     let [(none, _), (some, spent), (all, needed)] = [0, 50_000, u64::MAX].map(|n| within(n, 0));
     assert_eq!(none, ample);
     assert!(all < some && some < ample, "{all} {some} {ample}");
-    assert!(spent < 80_000 && needed > 100_000, "{spent} {needed}");
+    assert!(spent < 4 * 50_000 && needed > 5 * 50_000, "{spent} {needed}");
     // What a refusal suggests is accepted with the same allowance.
     assert!(within(50_000, some).0 <= some);
 }

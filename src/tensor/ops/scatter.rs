@@ -102,7 +102,7 @@ impl Tensor {
         );
 
         let shape = with_axis(index.shape(), along, base.shape()[along]);
-        let (own, source) = (leading(&base, &shape), leading(&source, index.shape()));
+        let (own, source) = (base.corner(&shape), source.corner(index.shape()));
         let meeting = Meeting { axis: along, index, own, source, include_self: how.include_self };
         let mut combined = match how.op {
             ReduceOp::Sum if how.is_mean => meeting.mean(),
@@ -120,16 +120,6 @@ impl Tensor {
         }
         combined.reshape(self.shape())
     }
-}
-
-/// The first `shape` elements along each axis.
-#[track_caller]
-fn leading(tensor: &Tensor, shape: &[usize]) -> Tensor {
-    let mut part = tensor.clone();
-    for (axis, &length) in (0..).zip(shape).filter(|&(axis, &n)| n != tensor.size(axis)) {
-        part = part.narrow(axis, 0, length);
-    }
-    part
 }
 
 /// A scatter whose index has the source's shape, and off the axis that of the elements it meets.
@@ -155,7 +145,7 @@ impl Meeting {
         let node = &self.index.node;
         let is_expanded = matches!(node.recipe, Recipe::Op(Op::Expand));
         let varying = if is_expanded { &node.inputs[0].shape } else { &node.shape };
-        let index = leading(&self.index, &with_axis(varying, self.axis, node.shape[self.axis]));
+        let index = self.index.corner(&with_axis(varying, self.axis, node.shape[self.axis]));
         let shape = with_axis(varying, self.axis, self.own.shape()[self.axis]);
         index.ones_like().scatter_aligned(self.axis, &index, &shape, true)
     }

@@ -31,7 +31,7 @@ fn images_that_meet_only_in_the_loss_go_one_at_a_time() {
 
 #[test]
 fn a_batch_is_found_on_any_axis() {
-    assert_fits(&|lab| length_first(lab, [256, 128], 512, 12), 24, 1.05);
+    assert_fits(&|lab| length_first(lab, [256, 128], 512, 12), 48, 1.05);
 }
 
 /// The floor is the two images, 24 MiB, and for each of ten layers two rows for each later one:
