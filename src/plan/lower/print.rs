@@ -1,7 +1,8 @@
 //! The printed form of a program: a line for each operation.
 //!
 //! `v2 = sum [200 | 300] v0[1, 0] v1[0, 1] : f32[200, 1], output 0; sub mul sum` has the parallel
-//! axes before the bar, each operand's strides, and the operators that were fused.
+//! axes before the bar, each operand's strides, and the operators that were fused. Where a value has
+//! strips along an inner axis, the strides are of its columns, and those of its rows follow an `@`.
 
 use std::fmt::{Display, Formatter, Result};
 
@@ -27,6 +28,7 @@ impl Program {
             if access.offset != 0 {
                 write!(f, "{:+}", access.offset)?;
             }
+            access.row.iter().try_for_each(|row| write!(f, "@{:?}", row.strides))?;
         }
         for value in operation.results().map(|result| &self.values[result]) {
             write!(f, " : {}{:?}", value.dtype, value.shape)?;

@@ -229,6 +229,37 @@ fn order_takes_one_piece_through_all_operations() {
     b.assert_pass(["tile", "order"], limits, AMPLE, [before, after]);
 }
 
+/// Two layers over the columns of `[2, 512]`, and the gradient of the second's weight.
+fn layers_over_columns() -> Builder {
+    let mut b = Builder::default();
+    let [weight, x] = [[2, 2], [2, 512]].map(|shape| b.source(&shape));
+    let hidden = b.add(Op::Matmul, &[weight, x], &[2, 512]);
+    let last = b.add(Op::Matmul, &[weight, hidden], &[2, 512]);
+    let turned = b.add(Op::Permute(vec![1, 0]), &[hidden], &[512, 2]);
+    let gradient = b.add(Op::Matmul, &[last, turned], &[2, 2]);
+    b.graph.outputs.push(gradient);
+    b
+}
+
+#[test]
+fn strip_finds_the_columns_and_order_takes_each_strip_through() {
+    let b = layers_over_columns();
+    let room = b.plan(Limits::default(), AMPLE).bytes() - (4 << 10);
+    let before = "
+        v2 = matmul [2, 512 | 2] v0[2, 0, 1] v1[0, 1, 512] : f32[2, 512], strips of 2 x 512 in 512 steps; matmul
+        v3 = matmul [2, 512 | 2] v0[2, 0, 1] v2[0, 1, 0]@[0, 0, 1] : f32[2, 512], strips of 2 x 512 in 512 steps; matmul
+        v4 = matmul [2, 2 | 512] v3[0, 0, 1]@[1, 0, 0] v2[0, 0, 1]@[0, 1, 0] : f32[2, 2], output 0; matmul";
+    let after = "
+        v2.0 = [0..2, 0..256, 0..2] v0.0 v1.0
+        v3.0 = [0..2, 0..256, 0..2] v2.0 v0.0
+        v4.0 = [0..2, 0..2, 0..256] v3.0 v2.0
+
+        v2.1 = [0..2, 256..512, 0..2] v0.0 v1.0
+        v3.1 = [0..2, 256..512, 0..2] v2.1 v0.0
+        v4.0 += [0..2, 0..2, 256..512] v3.1 v2.1";
+    b.assert_pass(["strip", "order"], Limits::default(), room, [before, after]);
+}
+
 #[test]
 fn evict_makes_a_piece_again_rather_than_keep_it() {
     let b = there_and_back(4);

@@ -56,7 +56,7 @@ fn rays_go_a_few_at_a_time() {
 /// The floor is the weights and their gradients, 34 MiB, and both embeddings with theirs, 8 MiB.
 #[test]
 fn a_contrastive_batch_costs_one_more_forward_pass() {
-    assert_fits(&|lab| two_towers(lab, [2048, 64], 256, 4), 96, 1.5);
+    assert_fits(&|lab| two_towers(lab, [2048, 64], 256, 4), 64, 1.6);
 }
 
 /// A tensor of the nodes is 49 MiB, and one of the edges 977.
