@@ -1,5 +1,6 @@
 //! Lower: turn a graph into a [`Program`] of loop nests, one for each value that is stored.
 
+mod access;
 mod call;
 mod fuse;
 mod grain;
@@ -8,13 +9,15 @@ mod program;
 mod reason;
 mod sequence;
 mod stage;
+mod value;
 
+pub(super) use access::Access;
 pub(super) use call::{Call, Part};
 pub(crate) use fuse::{Credit, Fused};
-pub(super) use program::{Access, Operation, OperationId, Program};
-pub(crate) use program::{Storage, Strip, Value, ValueId};
+pub(super) use program::{Operation, OperationId, Program};
 pub(crate) use reason::Reason;
 pub(super) use sequence::{Dependencies, overwritten_values};
+pub(crate) use value::{Storage, Strip, Value, ValueId};
 
 use super::rewrite::Simplified;
 use super::{Failure, Observer};

@@ -8,7 +8,8 @@ use super::choose::{Stored, repeated_base};
 use super::index::{Affine, Blocked, Domain, Variable, through_view};
 use crate::graph::kernel::{Body, Bounds, Instruction, KernelKind, Register, Scalar};
 use crate::graph::{BinaryOp, DType, Graph, NodeId, Op, Profile, UnaryOp, shape};
-use crate::plan::lower::program::{Access, Operation, Overhang};
+use crate::plan::lower::Operation;
+use crate::plan::lower::access::{Access, Overhang};
 use crate::plan::{Reason, intern};
 
 /// The nest that computes `root`. Its accesses name nodes, and those are marked as stored.
