@@ -73,8 +73,8 @@ impl Scan {
 /// and the step's outputs. The result is the last state, and the outputs stacked along that axis.
 ///
 /// The state, the inputs and the outputs are each a tensor, or an array or a vector of any number
-/// of them. `body` is called once for each step, so it may use any other tensor or parameter, and
-/// draws new random numbers each time. With no steps it is called once, on zeros, for its shapes.
+/// of them. `body` may use any other tensor or parameter, and each step draws its own random numbers.
+/// It should only build tensors: how often it is called may change between versions.
 ///
 /// The work grows with the length, in both passes. Under a budget the planner keeps some of the
 /// states, and computes the steps between them again.
