@@ -27,7 +27,7 @@ pub(crate) use lower::{Fused, Reason, Storage};
 pub(crate) use observer::{Observer, PASSES};
 pub(crate) use rewrite::{CHECK_PASSED, Check};
 
-use crate::graph::{Costs, Graph, NodeId, Profile};
+use crate::graph::{Graph, NodeId, Profile};
 use crate::{Error, ErrorKind};
 
 /// Why there is no plan at any budget.
@@ -60,21 +60,18 @@ pub(crate) fn plan(
     observer.after("capture", graph);
     let graph = rewrite::legalize(graph, profile);
     observer.after("legalize", &graph);
-    let lowered = |rotated: &[NodeId], profile: &Profile| {
+    let lowered = |rotated: &[NodeId], is_staged| {
         let simplified = rewrite::simplify(&graph, rotated, profile);
         observer.after("simplify", &simplified.graph);
-        lower::lower(&simplified, profile, observer)
+        lower::lower(&simplified, profile, is_staged, observer)
     };
-    let by_rows = lowered(&[], profile)?;
+    let by_rows = lowered(&[], true)?;
     let by_columns = || {
         let wide = rewrite::wide_products(&graph);
         // A hint can forbid what this layout would store.
-        (!wide.is_empty()).then(|| lowered(&wide, profile).ok()).flatten()
+        (!wide.is_empty()).then(|| lowered(&wide, true).ok()).flatten()
     };
-    let unstaged = |program: &lower::Program| {
-        let profile = Profile { costs: Costs { parallel_rows: 1, ..profile.costs }, ..*profile };
-        program.has_staged_scatter().then(|| lowered(&[], &profile).ok()).flatten()
-    };
+    let unstaged = || lowered(&[], false).ok();
     let variants = fit::Variants { by_columns: &by_columns, unstaged: &unstaged };
     let layout = fit::fit(by_rows, variants, profile, room, observer)?;
     let plan =

@@ -8,7 +8,7 @@ use rustc_hash::FxHashMap;
 use super::transfers;
 use crate::graph::kernel::{
     Addressing, Body, Bounds, CustomLaunch, Instruction, Kernel, KernelKind, Launch, Operand,
-    Region,
+    Region, Scalar,
 };
 use crate::graph::{DType, Large, Profile, WORD};
 use crate::plan::executable::Purpose;
@@ -192,7 +192,7 @@ impl Emitter<'_> {
             extents,
             accesses,
             bindings,
-            scalars: operation.scalars.clone(),
+            scalars: self.scalars(operation, pieces),
             accumulate: cell.effect == Effect::Accumulate,
             parts: self.parts[id],
             work: if is_nest { of_nest } else { cell.flops },
@@ -243,6 +243,23 @@ impl Emitter<'_> {
         }
     }
 
+    /// An index that picks a row of a strip steps by that strip's own width.
+    fn scalars(&self, operation: &Operation, pieces: &[Option<PieceId>]) -> Vec<Scalar> {
+        let mut scalars = operation.scalars.clone();
+        for (at, (access, piece)) in operation.accesses.iter().zip(pieces).enumerate() {
+            let looks_up_row = access.row.is_some() && access.bounds == Bounds::Gated;
+            let Some(piece) = piece.filter(|_| looks_up_row).map(|id| &self.tiling.pieces[id])
+            else {
+                continue;
+            };
+            let (pitch, width) = (self.layout.program.values[piece.value].pitch(), piece.width());
+            for (slot, stride) in operation.lookup_strides(at).into_iter().flatten() {
+                scalars[slot] = Scalar::Fixed((stride / pitch as i64 * width as i64) as u32);
+            }
+        }
+        scalars
+    }
+
     fn addressing(
         &self,
         access: &Access,
@@ -256,11 +273,12 @@ impl Emitter<'_> {
         let Some(id) = id else { return Addressing { offset, strides, last: 0, gate: OPEN } };
         let piece = &self.tiling.pieces[id];
         let last = piece.elements.len() as i32 - 1;
-        // Addresses beyond the value belong to its outer pieces, so every point has one launch.
+        // Addresses beyond the value belong to its outer pieces, so every point has one launch. Data
+        // never picks among blocks of columns.
         let siblings = &self.tiling.pieces_of[piece.value];
         let gate = [
-            if id == siblings.start { OPEN[0] } else { 0 },
-            if id + 1 == siblings.end { OPEN[1] } else { last },
+            if id == siblings.start || piece.rows > 1 { OPEN[0] } else { 0 },
+            if id + 1 == siblings.end || piece.rows > 1 { OPEN[1] } else { last },
         ];
         Addressing { offset, strides, last, gate }
     }

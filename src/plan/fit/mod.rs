@@ -36,13 +36,13 @@ const STRIP_AXES: usize = 2;
 /// The smallest layout is one without which this many sixths of its size are refused.
 const REFUSED_SIXTHS: u64 = 5;
 
-/// Other lowerings of the same graph. Each is made only if it is needed, and `None` if it is no different.
+/// Other lowerings of the same graph. Each is made only if it is needed, and may not exist.
 #[derive(Clone, Copy)]
 pub(super) struct Variants<'a> {
     /// With the widest products stored by columns.
     pub by_columns: &'a dyn Fn() -> Option<Program>,
-    /// With no scatter adding to copies of its result, of which a strip would reach only one.
-    pub unstaged: &'a dyn Fn(&Program) -> Option<Program>,
+    /// With its long reductions and scatters not yet staged.
+    pub unstaged: &'a dyn Fn() -> Option<Program>,
 }
 
 /// The fastest layout found that takes at most `room` bytes, or else the smallest.
@@ -89,11 +89,10 @@ impl<'a> Fitter<'a> {
     }
 
     fn by_strips(&mut self) -> &mut [Search<'a>] {
-        let (program, profile, observer) = (&self.by_rows.program, self.profile, self.observer);
+        let (profile, observer) = (self.profile, self.observer);
         self.by_strips.get_or_insert_with(|| {
-            let unstaged = (self.variants.unstaged)(program);
-            let program = unstaged.as_ref().unwrap_or(program);
-            let programs = (0..STRIP_AXES).map_while(|choice| strip(program, choice, profile));
+            let unstaged = (self.variants.unstaged)();
+            let programs = (0..STRIP_AXES).map_while(|n| strip(unstaged.as_ref()?, n, profile));
             let programs = programs.inspect(|program| observer.after("strip", program));
             let searches = programs.map(|program| Search::new(program, profile, observer));
             searches.filter_map(|mut search| search.can_be_tiled().then_some(search)).collect()

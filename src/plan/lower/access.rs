@@ -56,6 +56,7 @@ impl Access {
     pub fn change_strides(&mut self, change: &impl Fn(&mut Vec<i64>)) {
         change(&mut self.strides);
         self.overhangs.iter_mut().for_each(|overhang| change(&mut overhang.position.strides));
+        self.row.iter_mut().for_each(|row| change(&mut row.strides));
     }
 
     /// Whether the address changes along an axis.
@@ -95,8 +96,18 @@ impl Access {
             return [low, high];
         }
         let [least, most] = self.footprint_without_overhangs(ranges);
-        let low = low.max(least);
-        [low, high.min(most).max(low)]
+        match [low.max(least), high.min(most)] {
+            [low, high] if low <= high && !self.is_in_padding(ranges) => [low, high],
+            _ => [least; 2],
+        }
+    }
+
+    /// Whether nothing that it reads over a box is used.
+    pub fn is_in_padding(&self, ranges: &[Range<usize>]) -> bool {
+        self.overhangs.iter().any(|overhang| {
+            let [low, high] = overhang.position.footprint(ranges);
+            high < 0 || low >= overhang.length
+        })
     }
 
     /// Another bound: the axes that stay inside, plus each overhanging axis clamped on its own.

@@ -3,9 +3,9 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use super::{Access, Call, Credit, Reason, Storage, Value, ValueId};
-use crate::graph::kernel::{Body, Instruction, KernelKind, RESULT, Scalar};
-use crate::graph::{DType, NodeId};
+use super::{Access, Call, Credit, Storage, Value, ValueId};
+use crate::graph::kernel::{Body, Instruction, KernelKind, RESULT, Register, Scalar};
+use crate::graph::{BinaryOp, DType, NodeId};
 use crate::plan::Check;
 
 pub(in crate::plan) type OperationId = usize;
@@ -77,6 +77,30 @@ impl Operation {
             .all(|read| self.kind == KernelKind::Map && read.coincides_with(&self.accesses[RESULT]))
     }
 
+    /// The scalars by which the loads through an access multiply an index from data, each with its
+    /// value. `None` if an address depends on data in any other way.
+    pub fn lookup_strides(&self, at: usize) -> Option<Vec<(usize, i64)>> {
+        let instruction = |register: Register| self.body.instructions[register].0;
+        let stride = |displacement| {
+            let Instruction::Binary(BinaryOp::Mul, _, factor) = instruction(displacement) else {
+                return None;
+            };
+            let Instruction::Scalar(slot) = instruction(factor) else { return None };
+            let Scalar::Fixed(stride) = self.scalars[slot] else { return None };
+            Some((slot, stride.cast_signed().into()))
+        };
+        let displacements = self.body.instructions.iter().filter_map(|(each, _)| match *each {
+            Instruction::Load { access, displacement } if access == at => displacement,
+            _ => None,
+        });
+        (at != RESULT).then(|| displacements.map(stride).collect())?
+    }
+
+    /// Whether data picks only the row of an access, if its value's rows are `pitch` long.
+    pub fn looks_up_rows(&self, at: usize, pitch: i64) -> bool {
+        self.lookup_strides(at).is_some_and(|all| all.iter().all(|(_, stride)| stride % pitch == 0))
+    }
+
     /// Floating-point operations at each point of the nest.
     pub fn flops_per_point(&self) -> u64 {
         let arithmetic = self.body.instructions.iter().filter(|(instruction, dtype)| {
@@ -124,8 +148,12 @@ impl Operation {
             }
             let joins = inner.is_some_and(|extent| {
                 let overhangs = self.accesses.iter().flat_map(|access| &access.overhangs);
-                let mut all =
-                    self.accesses.iter().chain(overhangs.map(|overhang| &overhang.position));
+                let rows = self.accesses.iter().filter_map(|access| access.row.as_deref());
+                let mut all = self
+                    .accesses
+                    .iter()
+                    .chain(rows)
+                    .chain(overhangs.map(|overhang| &overhang.position));
                 all.all(|access| access.strides[axis] == access.strides[axis + 1] * extent as i64)
             });
             if joins {
@@ -161,11 +189,6 @@ impl Program {
     pub fn add_value(&mut self, value: Value) -> ValueId {
         self.values.push(value);
         self.values.len() - 1
-    }
-
-    pub fn has_staged_scatter(&self) -> bool {
-        let mut scatters = self.operations.iter().filter(|each| each.kind == KernelKind::Scatter);
-        scatters.any(|scatter| self.values[scatter.result()].reason == Reason::Partial)
     }
 
     pub fn is_stripped(&self) -> bool {

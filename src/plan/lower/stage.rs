@@ -5,7 +5,7 @@
 
 use std::sync::Arc;
 
-use super::{Access, Operation, Program, Reason, Storage, Value, ValueId};
+use super::{Access, Operation, Program, Reason, Storage, Strip, Value, ValueId};
 use crate::graph::kernel::{Body, Bounds, Instruction, KernelKind, RESULT, Scalar};
 use crate::graph::{BinaryOp, Costs, DType, ReduceOp, shape};
 
@@ -21,9 +21,13 @@ const TERMS_PER_SCATTER: usize = 256;
 /// About the most elements of a transient value that are in memory at once.
 const MOST_TRANSIENT: usize = 1 << 22;
 
-pub(super) fn stage(program: &mut Program, costs: &Costs) {
+pub(in crate::plan) fn stage(program: &mut Program, costs: &Costs) {
+    // A strip would reach only one of a scatter's copies.
+    let copies_scatters = !program.is_stripped();
     for mut operation in std::mem::take(&mut program.operations) {
-        while let KernelKind::Reduce(reduce) = operation.kind {
+        while let KernelKind::Reduce(reduce) = operation.kind
+            && program.values[operation.result()].rows() == 1
+        {
             let (results, terms) = operation.extents.split_at(operation.parallel);
             let [results, terms] = [results, terms].map(|axes| axes.iter().product::<usize>());
             let most =
@@ -35,6 +39,7 @@ pub(super) fn stage(program: &mut Program, costs: &Costs) {
             program.operations.push(std::mem::replace(&mut operation, merge));
         }
         if operation.kind == KernelKind::Scatter
+            && copies_scatters
             && let Some(merge) = split_off_scatters(program, &mut operation, costs)
         {
             program.operations.push(std::mem::replace(&mut operation, merge));
@@ -78,8 +83,13 @@ fn split_off_scatters(
 
 fn add_partial(program: &mut Program, result: ValueId, shape: Vec<usize>) -> ValueId {
     let reason = if program.checks.contains(&result) { Reason::Check } else { Reason::Partial };
+    // The result's axes come first, so they keep their strips.
+    let parts = shape.iter().product::<usize>() / program.values[result].len();
+    let strip =
+        program.values[result].strip.map(|strip| Strip { unit: strip.unit * parts, ..strip });
     program.add_value(Value {
         shape,
+        strip,
         storage: Storage::Arena,
         transient: false,
         hint: None,

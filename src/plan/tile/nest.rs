@@ -11,7 +11,7 @@ use super::bisect::{
     Cut, MAX_POINTS, Partition, bisect, continues, cuts_around, least_boxes, points,
 };
 use super::pattern::{Cell, Effect};
-use crate::graph::kernel::{KernelKind, RESULT, WORKGROUP};
+use crate::graph::kernel::{Bounds, KernelKind, RESULT, WORKGROUP};
 use crate::graph::{Few, Limits};
 use crate::plan::lower::{Access, Operation, Value};
 
@@ -75,6 +75,14 @@ pub(super) fn passes(
 ) -> Vec<Few<Option<usize>>> {
     let mut passes = vec![Few::new()];
     for (access, partition) in operation.accesses.iter().zip(partitions) {
+        // Any piece serves a read in padding, so it takes one that is needed anyway.
+        let is_used = |other: &&Access| {
+            other.value == access.value
+                && other.bounds != Bounds::Gated
+                && !other.is_in_padding(ranges)
+        };
+        let used = access.is_in_padding(ranges).then(|| operation.reads().iter().find(is_used));
+        let access = used.flatten().unwrap_or(access);
         match partition.map(|partition| partition.touched(access.footprint(ranges))) {
             Some([first, last]) if first < last => {
                 let with_each = |pass: &Few<Option<usize>>| {

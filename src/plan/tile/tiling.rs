@@ -20,6 +20,8 @@ pub(in crate::plan) struct Piece {
     pub elements: Range<usize>,
     /// See [`Strip::rows`](crate::plan::lower::Strip::rows).
     pub rows: usize,
+    /// Which strip of an inner axis it belongs to, if that is known.
+    pub strip: Option<usize>,
     pub dtype: DType,
     pub is_in_arena: bool,
 }
@@ -29,11 +31,16 @@ impl Piece {
         aligned(self.elements.len(), self.dtype)
     }
 
+    /// The elements in one of its rows.
+    pub fn width(&self) -> usize {
+        self.elements.len() / self.rows
+    }
+
     /// An access to the value, as one to this piece's own memory.
     pub fn localize(&self, access: &Access) -> Access {
         let start = (self.elements.start / self.rows) as i64;
         let mut local = Access::position(access.offset - start, access.strides.clone());
-        access.row.iter().for_each(|row| local.add(row, (self.elements.len() / self.rows) as i64));
+        access.row.iter().for_each(|row| local.add(row, self.width() as i64));
         local
     }
 
@@ -79,7 +86,9 @@ impl Tiling {
                 let (dtype, rows) = (partition.dtype, partition.rows);
                 tiling.pieces.extend(partition.cuts.windows(2).map(|cut| {
                     let elements = cut[0] * rows..cut[1] * rows;
-                    Piece { value, elements, rows, dtype, is_in_arena }
+                    let strip = partition.between_strips.partition_point(|&start| start <= cut[0]);
+                    let strip = strip.checked_sub(1).filter(|_| rows > 1);
+                    Piece { value, elements, rows, strip, dtype, is_in_arena }
                 }));
             }
             tiling.pieces_of.push(first..tiling.pieces.len());

@@ -194,7 +194,7 @@ impl Chooser<'_> {
             if users[id] == 0 {
                 continue;
             }
-            if matches!(node.op, Op::Expand | Op::Pad { .. }) {
+            if node.op == Op::Expand || self.pads_something_small(node) {
                 self.store_if_repeated(node.inputs[0], node.len());
             }
             // A call has no expression, however many operands it has.
@@ -257,6 +257,13 @@ impl Chooser<'_> {
 
     fn loads<'a>(&'a self, root: NodeId, cone: &'a [Term]) -> impl Iterator<Item = NodeId> + 'a {
         cone.iter().map(|term| term.node).filter(move |&node| node != root && self.stored.has(node))
+    }
+
+    /// Not the border of a large value, which every piece of the padded one would have to wait for.
+    fn pads_something_small(&self, node: &Node) -> bool {
+        let (Op::Pad { .. }, &[input]) = (&node.op, &node.inputs[..]) else { return false };
+        let mut loads = self.loads(input, &self.cones[input]);
+        loads.all(|load| self.graph.nodes[load].len() <= node.len() / MIN_REPEATS)
     }
 
     fn store_if_repeated(&mut self, id: NodeId, expanded_len: usize) {

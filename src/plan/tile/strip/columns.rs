@@ -21,9 +21,9 @@ pub(super) fn address_by_columns(program: &mut Program, profile: &Profile) {
                 end_loops_with_rows(operation, at, pitch, profile.products.folds_axes);
             }
         }
-        for access in &operation.accesses {
+        for (at, access) in operation.accesses.iter().enumerate() {
             let is_blocked =
-                |pitch| operation.call.is_some() || by_columns(operation, access, pitch).is_none();
+                |pitch| operation.call.is_some() || by_columns(operation, at, pitch).is_none();
             if let Some(id) =
                 access.value.filter(|_| inner_pitch(values, access).is_some_and(is_blocked))
             {
@@ -34,7 +34,7 @@ pub(super) fn address_by_columns(program: &mut Program, profile: &Profile) {
     for operation in operations {
         for at in 0..operation.accesses.len() {
             if let Some(pitch) = inner_pitch(values, &operation.accesses[at]) {
-                let access = by_columns(operation, &operation.accesses[at], pitch);
+                let access = by_columns(operation, at, pitch);
                 operation.accesses[at] = access.expect("the others have lost their strips");
             }
         }
@@ -66,7 +66,8 @@ fn end_loops_with_rows(operation: &mut Operation, at: usize, pitch: i64, folds_a
 }
 
 /// The access as a column and a row, if it never runs from the end of one row into the next.
-fn by_columns(operation: &Operation, access: &Access, pitch: i64) -> Option<Access> {
+fn by_columns(operation: &Operation, at: usize, pitch: i64) -> Option<Access> {
+    let access = &operation.accesses[at];
     let inside = access.without_overhangs();
     let [mut row, mut column] = [(); 2].map(|()| inside.clone());
     (row.offset, column.offset) =
@@ -85,7 +86,8 @@ fn by_columns(operation: &Operation, access: &Access, pitch: i64) -> Option<Acce
         }
     }
     // A gate is a range of addresses, which cannot tell one block of columns from the next.
-    (low >= 0 && high < pitch && access.bounds != Bounds::Gated).then(|| Access {
+    let needs_gate = access.bounds == Bounds::Gated && !operation.looks_up_rows(at, pitch);
+    (low >= 0 && high < pitch && !needs_gate).then(|| Access {
         value: access.value,
         bounds: access.bounds,
         row: Some(Box::new(row)),

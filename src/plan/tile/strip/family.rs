@@ -8,7 +8,6 @@ use std::collections::BinaryHeap;
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::graph::kernel::Bounds;
-use crate::plan::Reason;
 use crate::plan::lower::{Access, Dependencies, Operation, Program, Strip, Value, ValueId};
 
 /// The most axes of one value that are followed.
@@ -60,11 +59,7 @@ impl Family {
                 let mut own = operation.accesses.iter().filter(|access| access.value == Some(id));
                 let found = own.find_map(|access| walk_along(operation, access, members[&id].0));
                 let Some((axis, steps)) = found.filter(|_| visited.insert(user)) else { continue };
-                let values = operation.accesses.iter().filter_map(|access| access.value);
-                // A staged reduction has divided the axis as it pleased.
-                if values.clone().all(|value| program.values[value].reason != Reason::Partial) {
-                    length = length.min(steps);
-                }
+                length = length.min(steps);
                 for access in &operation.accesses {
                     let Some(other) = access.value.filter(|&id| program.is_temporary(id)) else {
                         continue;
@@ -83,10 +78,12 @@ impl Family {
         // Each strip of a table would take a pass of its own over all that looks it up.
         members.retain(|&id, (pitch, _)| {
             let users = dependencies.producer[id].iter().chain(&dependencies.readers[id]);
-            let mut accesses = users.flat_map(|&user| &program.operations[user].accesses);
-            !accesses.any(|access| {
-                let span = (access.reach[1] - access.reach[0]) as usize;
-                access.value == Some(id) && access.bounds == Bounds::Gated && span >= *pitch / 2
+            !users.map(|&user| &program.operations[user]).any(|operation| {
+                operation.accesses.iter().enumerate().any(|(at, access)| {
+                    let span = (access.reach[1] - access.reach[0]) as usize;
+                    let is_lookup = access.value == Some(id) && access.bounds == Bounds::Gated;
+                    is_lookup && span >= *pitch / 2 && !operation.looks_up_rows(at, *pitch as i64)
+                })
             })
         });
         let elements = members.keys().map(|&id| program.values[id].len() as u64).sum();

@@ -19,12 +19,13 @@ use family::Family;
 pub(super) use times::times;
 
 use crate::graph::Profile;
-use crate::plan::lower::{Dependencies, Program, ValueId};
+use crate::plan::lower::{Dependencies, Program, ValueId, stage};
 
 /// A value begins a family only if it is within this factor of the largest.
 const SEED_RANGE: usize = 16;
 
-/// The program with strips along its outermost long-running axes, and then along the next.
+/// The program with strips along its outermost long-running axes, or along the next. Its long
+/// reductions are staged here.
 pub(in crate::plan) fn strip(
     program: &Program,
     choice: usize,
@@ -46,6 +47,7 @@ pub(in crate::plan) fn strip(
         }
     }
     columns::address_by_columns(&mut stripped, profile);
+    stage(&mut stripped, &profile.costs);
     stripped.is_stripped().then_some(stripped)
 }
 

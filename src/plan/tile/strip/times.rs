@@ -4,7 +4,8 @@
 //! of what it waits for. An operation whose first strip has to wait for most of the others begins a
 //! new stage.
 
-use crate::plan::Reason;
+use rustc_hash::FxHashMap;
+
 use crate::plan::lower::{Dependencies, OperationId, Program, ValueId};
 use crate::plan::tile::{TileId, Tiling};
 
@@ -62,11 +63,25 @@ impl Clock<'_> {
                 (due, begun) = (due.min(own), begun.min(time));
             }
         }
+        self.make_strips_at_once(id);
         let finished = result.map(|value| &self.finished_at[tiling.pieces_of[value].clone()]);
         let first = finished.map_or(begun, |all| all.iter().copied().fold(f64::INFINITY, f64::min));
-        // Merging partial results is too little work to be worth a stage.
-        let is_merge = leader.is_some_and(|value| program.values[value].reason == Reason::Partial);
-        if due.is_finite() && (result.is_some() || !is_merge) { first - due } else { 0.0 }
+        if due.is_finite() { first - due } else { 0.0 }
+    }
+
+    /// A piece that needs only the strip before would otherwise be made long before it is used.
+    fn make_strips_at_once(&mut self, id: OperationId) {
+        let (tiling, tiles) = (self.tiling, self.tiling.tiles_of[id].clone());
+        let written = |tile| tiling.writes(tile)[0];
+        let in_strips = tiles.filter_map(|tile| Some((tile, tiling.pieces[written(tile)].strip?)));
+        let mut latest = FxHashMap::default();
+        for (tile, strip) in in_strips.clone() {
+            let time = latest.entry(strip).or_insert(0.0);
+            *time = self.times[tile].max(*time);
+        }
+        for (tile, strip) in in_strips {
+            (self.times[tile], self.finished_at[written(tile)]) = (latest[&strip], latest[&strip]);
+        }
     }
 }
 
