@@ -182,10 +182,12 @@ impl Scan<'_> {
         let len = |value: ValueId| program.values[value].len();
         let leader = self.cut_temporaries(id).max_by_key(|&value| len(value));
         let tiles = tiling.tiles_of[id].clone();
+        let mut lag = 0f64;
         for (tile, progress) in tiles.clone().zip(self.progress(id, leader)) {
             let awaited = tiling.touches(tile).iter().map(|&piece| self.finished_at[piece]);
             let awaited = awaited.filter(|&(time, _)| time == self.times[tile]);
             self.phases[tile] = awaited.map(|(_, phase)| phase).fold(progress, f64::max);
+            lag = lag.max(self.phases[tile] - progress);
             for &piece in tiling.writes(tile) {
                 self.finished_at[piece] = (self.times[tile], self.phases[tile]);
             }
@@ -196,12 +198,14 @@ impl Scan<'_> {
         let starts = phases.iter().copied().fold(1.0, f64::min);
         let written = &self.finished_at[tiling.pieces_of[operation.result()].clone()];
         let first_finished = written.iter().map(|&(_, phase)| phase).fold(1.0, f64::min);
+        // Its first pieces need only the strip before, which hides that the others wait.
+        let is_held_up = program.values[operation.result()].rows() > 1 && lag >= 0.5;
         let gains_nothing = self.pending_producers(id).any(|producer| {
             let ends = self.ends[&producer].expect("it can run inside the loop");
             let input = program.operations[producer].result();
             // If all of the result needs all of an input, one of the two is whole: the smaller.
             let holds_more = first_finished >= ends && len(operation.result()) > len(input);
-            ends > 0.0 && (starts >= ends || holds_more)
+            ends > 0.0 && (starts >= ends || holds_more || is_held_up)
         });
         (!gains_nothing).then(|| phases.iter().copied().fold(0.0, f64::max))
     }

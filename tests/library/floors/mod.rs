@@ -3,7 +3,7 @@
 mod models;
 
 use models::*;
-use tightrope::{Device, DeviceBuilder, DeviceKind, Offload, Plan, Result, Step, Tensor};
+use tightrope::{Bytes, Device, DeviceBuilder, DeviceKind, Offload, Plan, Result, Step, Tensor};
 
 use crate::support::*;
 
@@ -39,6 +39,26 @@ fn a_batch_is_found_on_any_axis() {
 #[test]
 fn one_image_goes_a_few_rows_at_a_time() {
     assert_fits(&|lab| denoiser(lab, [1024, 1024], 48, 4), 64, 1.05);
+    // No sum divides these sides evenly.
+    assert_fits(&|lab| denoiser(lab, [1021, 1021], 48, 4), 64, 1.05);
+}
+
+/// The logits are 64 MiB.
+#[test]
+fn labels_and_reflected_edges_leave_the_rows_apart() {
+    assert_fits(&|lab| segmenter(lab, [512, 512], 48, 64), 12, 1.05);
+}
+
+#[test]
+fn slices_of_one_product_leave_the_batch_apart() {
+    assert_fits(&|lab| packed_attention(lab, [64, 256], 3), 12, 1.02);
+}
+
+#[test]
+fn a_gpu_takes_a_volume_in_slabs_too() {
+    let device = Device::builder().card("h100".parse().unwrap()).offload(Offload::None);
+    let device = device.budget(Bytes::mib(32)).open().unwrap();
+    device.plan(&Lab::results(&device, &|lab| volume(lab, [256, 64], &[16, 32]))).unwrap();
 }
 
 /// One activation is 64 MiB.
@@ -109,11 +129,12 @@ fn assert_runs(builder: DeviceBuilder, model: Model, want: &[Vec<f32>]) {
 /// Each budget is under a third of what the step takes without one, but for BatchNorm's.
 #[test]
 fn small_models_give_the_plain_values_at_the_planned_peak() {
-    let models: [(Model, u64); 9] = [
+    let models: [(Model, u64); 10] = [
         (&|lab| unet(lab, [5, 16], &[8, 16]), 220),
         (&|lab| batch_normed(lab, [3, 16], &[8, 16]), 260),
         (&|lab| volume(lab, [96, 6], &[4, 8]), 280),
         (&|lab| denoiser(lab, [131, 19], 8, 2), 220),
+        (&|lab| segmenter(lab, [101, 19], 8, 24), 160),
         (&|lab| length_first(lab, [40, 12], 32, 6), 160),
         (&|lab| message_passing(lab, [50, 1500], 16, 2), 120),
         (&|lab| transducer(lab, [24, 4], 8, 256), 80),

@@ -1,6 +1,6 @@
 //! Models of several kinds, each as a user would write it. They give their gradients and their loss.
 
-use tightrope::{Conv, Device, Pool, Tensor, grad};
+use tightrope::{Attention, Conv, Device, PadMode, Pool, Tensor, grad};
 
 /// Makes the same weights and data on every device.
 pub struct Lab<'a> {
@@ -109,6 +109,33 @@ pub fn denoiser(
         x = &x + lab.conv(&hidden, channels, 3, 1) * 0.1;
     }
     (&noisy + lab.conv(&x, 3, 3, 1)).mse_loss(&clean)
+}
+
+/// Classes for each pixel of one image, with its edges reflected.
+pub fn segmenter(
+    lab: &mut Lab,
+    [height, width]: [usize; 2],
+    channels: usize,
+    classes: usize,
+) -> Tensor {
+    let mut x = lab.noise(&[1, 3, height, width], 1.0);
+    for _ in 0..3 {
+        let weight = lab.weight(&[channels, x.size(1), 3, 3], 9 * x.size(1));
+        x = x.conv2d(&weight, Conv::new().padding(1).padding_mode(PadMode::Reflect)).silu();
+    }
+    lab.conv(&x, classes, 1, 1).cross_entropy(&lab.integers(&[1, height, width], 7, classes))
+}
+
+/// Attention whose queries, keys and values are one product, taken apart along a new first axis.
+pub fn packed_attention(lab: &mut Lab, [batch, length]: [usize; 2], depth: usize) -> Tensor {
+    let mut x = lab.noise(&[batch, length, 8], 1.0);
+    for _ in 0..depth {
+        let packed =
+            lab.linear(&x, 384).reshape([batch, length, 3, 4, 32]).permute([2, 0, 3, 1, 4]);
+        let [q, k, v] = [0, 1, 2].map(|n| packed.select(0, n));
+        x = q.attention(&k, &v, Attention::new()).transpose(1, 2).flatten(2, 3);
+    }
+    x.square().mean(..)
 }
 
 /// A radiance field: an MLP on the samples of each ray, and volume rendering along it.

@@ -376,7 +376,11 @@ impl<'a> Builder<'a> {
     }
 
     fn load(&mut self, node: NodeId, index: &[Affine], shape: &[usize], dtype: DType) -> Register {
-        let position = Affine::flatten(index, shape);
+        // Beyond its one position, an axis of length one has only padding, which needs no address.
+        let strides = shape::strides(shape).into_iter().zip(shape);
+        let strides =
+            Vec::from_iter(strides.map(|(stride, &length)| if length == 1 { 0 } else { stride }));
+        let position = Affine::sum(index.iter().zip(strides.iter().copied()));
         let displacement = self.displacement(&position);
         let bounds = match (displacement, self.in_padding) {
             (Some(_), _) => Bounds::Gated,
@@ -385,7 +389,7 @@ impl<'a> Builder<'a> {
         };
         let mut address = Address::new(Some(node), position, bounds);
         if bounds == Bounds::Clamped {
-            for ((along, &length), stride) in index.iter().zip(shape).zip(shape::strides(shape)) {
+            for ((along, &length), stride) in index.iter().zip(shape).zip(strides) {
                 let [low, high] = along.range(self.domain);
                 if low < 0 || high >= length as i64 {
                     address.overhangs.push((along.clone(), length, stride));
