@@ -13,7 +13,7 @@ pub(super) static ARCH: LazyLock<Arch> = LazyLock::new(Arch::new);
 /// Compiles `$body` once for each instruction set, and runs the best.
 macro_rules! vectorised {
     ($body:expr) => {
-        $crate::device::cpu::block::ARCH.dispatch(
+        $crate::device::cpu::block::with_simd(
             #[inline(always)]
             move || $body,
         )
@@ -21,6 +21,13 @@ macro_rules! vectorised {
 }
 
 pub(super) use vectorised;
+
+/// The bound makes the closure a `FnOnce`. Any other is called through a shim, which is not always
+/// inlined, and then has none of the instructions that were detected.
+#[inline(always)]
+pub(super) fn with_simd<T>(body: impl FnOnce() -> T) -> T {
+    ARCH.dispatch(body)
+}
 
 /// An operand's words: one for each point of a block, or one for them all.
 #[derive(Clone, Copy)]
