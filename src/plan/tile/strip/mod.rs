@@ -2,7 +2,7 @@
 //! it through all of them before the next.
 //!
 //! The axis may be a batch's images, a graph's edges or an image's rows. Whatever couples the strips,
-//! as BatchNorm does, only ends a stage of the [order](times()). So a poor choice of axis costs time,
+//! as BatchNorm does, only ends a sweep of the [order](times()). So a poor choice of axis costs time,
 //! and never changes a result.
 
 mod columns;

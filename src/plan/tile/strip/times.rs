@@ -1,21 +1,21 @@
 //! When each tile runs, if one strip goes through all of its operations before the next.
 //!
-//! Each tile gets a time: its stage, plus how far along the axis its strip begins, or else the time
+//! Each tile gets a time: its sweep, plus how far along the axis its strip begins, or else the time
 //! of what it waits for. An operation whose first strip has to wait for most of the others begins a
-//! new stage.
+//! new sweep.
 
 use rustc_hash::FxHashMap;
 
 use crate::plan::lower::{Dependencies, OperationId, Program, ValueId};
 use crate::plan::tile::{TileId, Tiling};
 
-/// The share of a stage that an operation may lag by, as halos make it, before it begins the next.
+/// The share of a sweep that an operation may lag by, as halos make it, before it begins the next.
 const MAX_LAG: f64 = 0.5;
 
 struct Clock<'a> {
     program: &'a Program,
     tiling: &'a Tiling,
-    stage: f64,
+    sweep: f64,
     /// One for each tile.
     times: Vec<f64>,
     /// One for each piece.
@@ -28,12 +28,12 @@ pub(in crate::plan::tile) fn times(
     tiling: &Tiling,
 ) -> Vec<f64> {
     let (times, finished_at) = (vec![0.0; tiling.tile_count()], vec![0.0; tiling.pieces.len()]);
-    let mut clock = Clock { program, tiling, stage: 0.0, times, finished_at };
+    let mut clock = Clock { program, tiling, sweep: 0.0, times, finished_at };
     let mut ends = Vec::with_capacity(program.operations.len());
     for (id, barriers) in dependencies.barriers.iter().enumerate() {
         let barrier = barriers.iter().map(|&other| ends[other]).fold(0.0, f64::max);
         if clock.time(id, barrier) >= MAX_LAG {
-            clock.stage += 1.0;
+            clock.sweep += 1.0;
             clock.time(id, barrier);
         }
         tiling.clear_just_in_time(id, &mut clock.times);
@@ -54,7 +54,7 @@ impl Clock<'_> {
         let (mut due, mut begun) = (f64::INFINITY, f64::INFINITY);
         for tile in tiling.tiles_of[id].clone() {
             let progress = leader.and_then(|value| progress(program, tiling, value, tile));
-            let own = self.stage + progress.unwrap_or(0.0);
+            let own = self.sweep + progress.unwrap_or(0.0);
             let awaited = tiling.touches(tile).iter().map(|&piece| self.finished_at[piece]);
             let time = awaited.fold(own.max(barrier), f64::max);
             tiling.writes(tile).iter().for_each(|&piece| self.finished_at[piece] = time);
